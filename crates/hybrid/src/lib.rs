@@ -1,0 +1,70 @@
+//! A [`Channel`](tx::Channel) with a memory tier in front of a file channel.
+//!
+//! Everything on disk is older than everything that is only in memory. From that:
+//!
+//! - Events keep their order across both tiers and across restarts, and no tier starves.
+//! - While takers keep up and nobody waits for an acknowledgement, nothing is written.
+//! - A batch is copied to disk when someone waits for its acknowledgement, when memory is three
+//!   quarters full, when it is older than [`spill_after`](HybridOptions::spill_after), and at
+//!   closing. It can be taken meanwhile.
+//! - Reserving claims disk room too, so whatever is accepted can be spilled.
+//!
+//! ```
+//! use std::time::Duration;
+//! use hybrid::{HybridChannel, HybridOptions};
+//! use tx::{Batch, Channel, Size};
+//!
+//! # let dir = tempfile::tempdir()?;
+//! let mut options = HybridOptions::new(dir.path());
+//! options.file.segment_bytes = 1 << 20;
+//! options.spill_after = Duration::from_secs(60);
+//! let channel = HybridChannel::open(&options)?;
+//!
+//! let batch: Batch = ["line 1", "line 2"].into_iter().collect();
+//! let receipt = channel.reserve(batch.size(), Duration::from_secs(3))?.put(batch)?;
+//!
+//! channel.take(Size::events(100), Duration::from_secs(1))?.commit()?;
+//! receipt.safe()?; // Safe by being delivered,
+//! assert_eq!(channel.stats().syncs, 0); // so the disk was never needed.
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod options;
+mod policy;
+mod spill;
+mod state;
+mod store;
+
+pub use options::{Ack, Drain, HybridOptions};
+use tx::StorageError;
+use tx::parts::{DiskTier, Front, Hub};
+use wal_core::task::Mutex;
+
+use crate::state::State;
+use crate::store::HybridStore;
+
+/// A memory tier in front of a file channel. Its files are a file channel's, so either kind
+/// opens the other's backlog.
+#[derive(Debug)]
+pub struct HybridChannel(Front<HybridStore>);
+
+tx::forward_channel!(HybridChannel);
+
+impl HybridChannel {
+    /// Opens the channel, recovering whatever its directories hold, or creates it.
+    ///
+    /// # Errors
+    /// Those of [`FileChannel::open`](tx::FileChannel::open).
+    pub fn open(options: &HybridOptions) -> Result<Self, StorageError> {
+        if let Drain::LiveFirst { backlog_share: share @ (0 | 100..), .. } = options.drain {
+            return Err(StorageError::Invalid(format!(
+                "a backlog share of {share}% is outside 1 to 99"
+            )));
+        }
+        let hub = Hub::new(&options.file.environment.scheduler);
+        let disk = DiskTier::open(&options.whole(), &hub)?;
+        let state = Mutex::new(State::new());
+        let store = HybridStore { options: options.clone(), hub: hub.clone(), disk, state };
+        Front::new(store, hub, options.max_batch(), options.file.lease_timeout).map(Self)
+    }
+}

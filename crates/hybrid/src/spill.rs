@@ -1,0 +1,192 @@
+//! Moving batches: copying the oldest to the disk tier, and letting stored ones leave memory.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use queue_index::State as Pending;
+use tx::parts::{Admission, Outcome, Urge, Wait};
+use tx::{Bound, PutError, SaveError, Shortage, StorageError};
+use wal_core::task::Signal;
+
+use crate::policy;
+use crate::state::{Failing, State};
+use crate::store::HybridStore;
+
+/// After this many failures in a row, waiting clients are refused. Their batches are kept.
+const CLIENT_ATTEMPTS: u32 = 3;
+/// How long a save goes on trying a disk that fails.
+const SAVE_PATIENCE: Duration = Duration::from_secs(2);
+const SAVE_PAUSE: Duration = Duration::from_millis(10);
+
+impl HybridStore {
+    /// Appends the batches that are wanted, due, or above the high mark, oldest first. Returns
+    /// whether there were any; the caller then starts the write.
+    pub(crate) fn spill(self: &Arc<Self>, state: &mut State, now: Instant) -> bool {
+        // Appends behind a failed one are failed too; all must be back before the retry.
+        if state.failing.as_ref().is_some_and(|f| now < f.retry_at || state.appends_in_flight > 0) {
+            return false;
+        }
+        let target = policy::unspilled_target(state.unspilled, self.options.memory());
+        let mut appended = false;
+        while let Some(entry) = state.oldest_unspilled() {
+            let first = entry.numbers().start;
+            if first >= state.wanted_below && now < entry.extra.due && state.unspilled.fits(target)
+            {
+                break;
+            }
+            state.wanted_below = state.wanted_below.max(first + 1);
+            if let Err(cause) = self.append(state, first) {
+                self.note_failure(state, cause);
+                break;
+            }
+            appended = true;
+        }
+        appended
+    }
+
+    /// Copies what is not done of one batch. It keeps its place and its leases meanwhile.
+    fn append(self: &Arc<Self>, state: &mut State, first: u64) -> Result<(), StorageError> {
+        let entry = state.memory.entries.get_mut(&first).expect("the caller just found it");
+        let mut pieces: Vec<std::ops::Range<u64>> = Vec::new();
+        for (run, _) in state.memory.index.pending(entry.numbers()) {
+            match pieces.last_mut().filter(|last| last.end == run.first) {
+                Some(last) => last.end = run.numbers().end,
+                None => pieces.push(run.numbers()),
+            }
+        }
+        let batch = entry.gather(&pieces);
+        let reservation = match entry.extra.reservation.take() {
+            Some(reservation) => reservation,
+            None => self.disk.reserve(batch.size().bytes).map_err(|error| match error {
+                PutError::Full(Bound::Disk(shortage)) => StorageError::NoRoom(shortage),
+                _ => StorageError::Closed,
+            })?,
+        };
+        let store = Arc::clone(self);
+        let then = move |outcome| store.spilled(first, outcome);
+        let on_disk =
+            self.disk.append(reservation, (batch, entry.unix_millis()), Admission::Held, then)?;
+        entry.extra.placement.set(pieces, on_disk.start);
+        state.unspilled -= entry.size();
+        state.appended_below = first + 1;
+        state.appends_in_flight += 1;
+        Ok(())
+    }
+
+    /// The outcome of one batch's append. Outcomes come in the order of the appends.
+    fn spilled(&self, first: u64, outcome: Outcome) {
+        let state = &mut *self.state.lock();
+        state.appends_in_flight -= 1;
+        if let Err(error) = outcome {
+            if first < state.appended_below {
+                // The log has failed every append behind this one as well.
+                state.appended_below = state.stored_below;
+                state.unspilled =
+                    state.unstored().fold(tx::Size::default(), |sum, e| sum + e.size());
+                let cause =
+                    if let PutError::Storage(cause) = error { cause } else { StorageError::Closed };
+                self.note_failure(state, cause);
+            }
+            self.hub.timer.ring();
+            return;
+        }
+        state.stored_below = first + 1;
+        if state.failing.take().is_some() {
+            self.hub.timer.ring();
+        }
+        if let Some(entry) = state.memory.entries.get(&first) {
+            entry.extra.resolve(&outcome);
+            if entry.extra.passing {
+                while state.memory.entries.contains_key(&first) && self.evict_oldest(state) {}
+            }
+        }
+    }
+
+    fn note_failure(&self, state: &mut State, cause: StorageError) {
+        // Waiting for the segment that replaces a failed one is not another failure.
+        let waiting = matches!(cause, StorageError::NoRoom(Shortage::Growing));
+        let earlier = state.failing.as_ref().map_or(0, |failing| failing.attempts);
+        let attempts = earlier.saturating_add((!waiting).into());
+        let retry_at = self.hub.scheduler.after(policy::retry_delay(attempts.max(if waiting {
+            2
+        } else {
+            0
+        })));
+        if attempts >= CLIENT_ATTEMPTS {
+            let refusal = Err(PutError::Storage(cause.clone()));
+            state.unstored().for_each(|entry| entry.extra.acknowledged.set(refusal.clone()));
+        }
+        state.failing = Some(Failing { cause, attempts, retry_at });
+        self.hub.timer.ring_by(retry_at);
+    }
+
+    /// When [`spill`](Self::spill) next has work.
+    pub(crate) fn next_spill(state: &State) -> Option<Instant> {
+        let due = state.oldest_unspilled()?.extra.due;
+        match &state.failing {
+            Some(_) if state.appends_in_flight > 0 => None,
+            Some(failing) => Some(failing.retry_at),
+            None => Some(due),
+        }
+    }
+
+    /// Drops the oldest batch from memory, if it is stored, and makes its events the disk tier's.
+    pub(crate) fn evict_oldest(&self, state: &mut State) -> bool {
+        let oldest =
+            state.memory.entries.first_entry().filter(|entry| *entry.key() < state.stored_below);
+        let Some(entry) = oldest.map(|entry| entry.remove()) else { return false };
+        for (run, pending) in state.memory.index.pending(entry.numbers()) {
+            let lease = if let Pending::Leased(lease) = pending { Some(lease) } else { None };
+            for numbers in entry.extra.placement.on_disk(&run.numbers()) {
+                if let Some((lease, stand_in)) =
+                    lease.zip(self.disk.hand_over(numbers, lease.is_some()))
+                {
+                    state.stand_ins.entry(lease).or_default().push(stand_in);
+                }
+            }
+        }
+        state.memory.index.finish(entry.numbers());
+        state.forget(&entry);
+        true
+    }
+
+    /// Spills all that is in memory now, and waits for it.
+    pub(crate) fn spill_all(self: &Arc<Self>) -> Result<(), SaveError> {
+        let scheduler = &self.hub.scheduler;
+        let mut give_up = None;
+        let until = {
+            let mut state = self.state.lock();
+            state.want_all();
+            state.wanted_below
+        };
+        loop {
+            self.spill(&mut self.state.lock(), scheduler.now());
+            let synced = self.disk.sync();
+            let state = self.state.lock();
+            let unsaved = state.unstored().take_while(|entry| entry.numbers().start < until);
+            let events: u64 = unsaved.map(|entry| entry.pending).sum();
+            if events == 0 {
+                return Ok(synced?);
+            }
+            if *give_up.get_or_insert_with(|| scheduler.after(SAVE_PATIENCE)) <= scheduler.now() {
+                let cause = state.failing.as_ref().map(|failing| failing.cause.clone());
+                return Err(SaveError::Unsaved { events, cause });
+            }
+            drop(state);
+            scheduler
+                .block_until(Signal::<()>::default().wait(), Some(scheduler.after(SAVE_PAUSE)));
+        }
+    }
+}
+
+impl Urge for HybridStore {
+    fn urge(self: Arc<Self>, first: u64, wait: Wait) {
+        if wait.client {
+            let mut state = self.state.lock();
+            state.wanted_below = state.wanted_below.max(first + 1);
+            self.spill(&mut state, self.hub.scheduler.now());
+            drop(state);
+            self.disk.flush(wait.blocking);
+        }
+    }
+}

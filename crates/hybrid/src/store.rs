@@ -1,0 +1,266 @@
+//! Puts and takes over the two tiers.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use queue_index::PutId;
+use tx::parts::{
+    DiskLease, DiskTier, Hub, MAX_WRITING_BYTES, MemoryLease, Settled, Store, numbers_at,
+};
+use tx::{Batch, Bound, PutError, Receipt, SaveError, Shortage, Size, Stats, TakeError};
+use wal_core::task::{Mutex, Signal, earliest};
+
+use crate::policy::{self, Tier, Waiting};
+use crate::state::{Claim, Placement, Spill, State};
+use crate::{Ack, HybridOptions};
+
+pub(crate) struct HybridStore {
+    pub options: HybridOptions,
+    pub hub: Arc<Hub>,
+    pub disk: DiskTier,
+    pub state: Mutex<State>,
+}
+
+/// A take's events on disk, then those in memory.
+pub(crate) struct Lease {
+    disk: Option<DiskLease>,
+    /// With the placement of each piece's batch.
+    memory: Option<(MemoryLease, Vec<Placement>)>,
+    deadline: Instant,
+}
+
+impl HybridStore {
+    /// Why a batch cannot be accepted at present, whichever tier it would go to.
+    fn bound(&self, state: &mut State, size: Size) -> Option<Bound> {
+        let (memory, disk) = (state.memory.index.counts(), self.disk.counts());
+        let used = memory.putting + memory.depth() + disk.ready + disk.leased;
+        let capacity = self.options.file.capacity.saturating_add(self.options.memory_capacity);
+        if size.events as u64 > capacity.saturating_sub(used) {
+            return Some(Bound::Events(capacity));
+        }
+        if state.unstored().next().is_none() && state.appends_in_flight == 0 {
+            state.failing = None;
+        }
+        // Accepting what cannot be spilled would break the bound on what a crash can lose.
+        let failing = state.failing.as_ref()?;
+        Some(Bound::Disk(Shortage::Failed(failing.cause.clone().into())))
+    }
+
+    /// Makes room in memory by dropping stored batches, or else starts to store more.
+    fn make_room(self: &Arc<Self>, state: &mut State, size: Size) -> bool {
+        while !(state.resident + size).fits(self.options.memory()) {
+            if !self.evict_oldest(state) {
+                state.want_all();
+                if self.spill(state, self.hub.scheduler.now()) {
+                    self.disk.flush(false);
+                }
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Returns whether any of the delivered events has a copy on disk.
+    fn settle_memory(
+        &self,
+        state: &mut State,
+        (lease, placements): (MemoryLease, Vec<Placement>),
+        delivered: impl Iterator<Item = (usize, Range<u64>)>,
+    ) -> bool {
+        let mut reached_disk = false;
+        for (piece, numbers) in delivered {
+            let on_disk = placements[piece].on_disk(&numbers);
+            reached_disk |= !on_disk.is_empty();
+            let from_disk = if on_disk.is_empty() { 0 } else { self.disk.settle(on_disk, &[]) };
+            let (from_memory, emptied) = state.memory.finish(numbers);
+            // A stored batch that is still in memory has each event in both.
+            state.taken += from_memory.max(from_disk);
+            if let Some(entry) = emptied {
+                state.forget(&entry);
+                entry.extra.resolve(&Ok(None));
+            }
+        }
+        self.end_lease(state, lease.id);
+        reached_disk
+    }
+
+    fn end_lease(&self, state: &mut State, id: queue_index::LeaseId) {
+        state.memory.index.end_lease(id);
+        if let Some(stand_ins) = state.stand_ins.remove(&id) {
+            self.disk.settle([], &stand_ins);
+        }
+    }
+}
+
+impl Store for HybridStore {
+    type Lease = Lease;
+
+    fn claim(self: &Arc<Self>, size: Size, deadline: Instant) -> Result<PutId, PutError> {
+        let state = &mut *self.state.lock();
+        if let Some(bound) = self.bound(state, size) {
+            return Err(PutError::Full(bound));
+        }
+        let reservation = self.disk.reserve(size.bytes)?;
+        let passing = !size.fits(self.options.memory());
+        let admitted = match passing {
+            true => {
+                state.passing.bytes == 0 || state.passing.bytes + size.bytes <= MAX_WRITING_BYTES
+            }
+            false => self.make_room(state, size),
+        };
+        let id =
+            admitted.then(|| state.memory.index.reserve(size.events as u64, deadline)).flatten();
+        let id = id.ok_or(PutError::Full(Bound::Writing))?;
+        *state.account(passing) += size;
+        state.claims.insert(id, Claim { size, passing, reservation });
+        Ok(id)
+    }
+
+    fn unclaim(&self, id: PutId) {
+        self.state.lock().unclaim(id);
+    }
+
+    fn put(self: &Arc<Self>, id: PutId, batch: Batch) -> Result<Receipt, PutError> {
+        let scheduler = &self.hub.scheduler;
+        let (acknowledged, safe) = (Signal::default(), Signal::default());
+        let receipt_of = Some(acknowledged.clone()).filter(|_| self.options.ack == Ack::Safe);
+        let receipt = Receipt::new(scheduler, receipt_of, safe.clone());
+
+        let state = &mut *self.state.lock();
+        if state.closed {
+            return Err(PutError::Closed);
+        }
+        let Claim { passing, reservation, .. } = state.unclaim(id).ok_or(PutError::Expired)?;
+        *state.account(passing) += batch.size();
+        state.unspilled += batch.size();
+        state.put += batch.len() as u64;
+        let (reservation, due) = (Some(reservation), scheduler.after(self.options.spill_after));
+        let spill = Spill {
+            reservation,
+            placement: Placement::default(),
+            due,
+            passing,
+            acknowledged,
+            safe,
+        };
+        let first = state.memory.put(id, batch, scheduler.unix_millis(), spill);
+        if passing {
+            state.want_all();
+        }
+        if self.spill(state, scheduler.now()) && !(passing && self.options.ack == Ack::Safe) {
+            self.disk.flush(false);
+        }
+        Self::next_spill(state).inspect(|&due| self.hub.timer.ring_by(due));
+        Ok(receipt.urging(Arc::clone(self) as _, first))
+    }
+
+    fn lease(&self, limits: Size, deadline: Instant) -> Option<Lease> {
+        let state = &mut *self.state.lock();
+        let on_disk = self.disk.counts().ready;
+        let done_ranges = if on_disk > 0 { self.disk.done_ranges() } else { 0 };
+        let waiting =
+            Waiting { in_memory: state.memory.index.counts().ready, on_disk, done_ranges };
+        let tier;
+        (tier, state.credit) = policy::next_tier(self.options.drain, waiting, state.credit);
+        let disk = (tier == Tier::Disk).then(|| self.disk.lease(limits, deadline)).flatten();
+        let memory = if disk.is_none() { Some(state.lease(limits, true, deadline)?) } else { None };
+        Some(Lease { disk, memory, deadline })
+    }
+
+    fn read(&self, lease: &mut Lease, limits: Size) -> Result<Vec<Batch>, TakeError> {
+        let mut batches = Vec::new();
+        if let Some(disk) = &mut lease.disk {
+            batches = self.disk.read(disk, limits)?;
+            // Without this, each take would get only what the puts since the last one pushed out
+            // of memory, and a memory tier that had once filled would never empty.
+            let left = batches.iter().fold(limits, |left, batch| left - batch.size());
+            let mut state = self.state.lock();
+            if self.disk.counts().ready == 0 {
+                lease.memory = state.lease(left, batches.is_empty(), lease.deadline);
+            }
+        }
+        lease.memory.iter_mut().for_each(|(memory, _)| batches.append(&mut memory.batches));
+        Ok(batches)
+    }
+
+    fn renew(&self, lease: &Lease, deadline: Instant) -> bool {
+        let index = &mut self.state.lock().memory.index;
+        lease.disk.as_ref().is_none_or(|disk| self.disk.renew(disk.id, deadline))
+            && lease.memory.as_ref().is_none_or(|(memory, _)| index.renew(memory.id, deadline))
+    }
+
+    fn settle(&self, Lease { disk, memory, .. }: Lease, delivered: &[Range<usize>]) -> Settled {
+        let mut pieces = disk.as_ref().map(|disk| disk.numbers.clone()).unwrap_or_default();
+        let disk_pieces = pieces.len();
+        pieces.extend(memory.iter().flat_map(|(memory, _)| memory.numbers.iter().cloned()));
+        let (on_disk, in_memory): (Vec<_>, Vec<_>) =
+            numbers_at(&pieces, delivered).into_iter().partition(|(piece, _)| *piece < disk_pieces);
+
+        let mut reached_disk = !on_disk.is_empty();
+        let mut state = self.state.lock();
+        if let Some(disk) = disk {
+            let done = on_disk.into_iter().map(|(_, numbers)| numbers);
+            state.taken += self.disk.settle(done, &[disk.id]);
+        }
+        if let Some(memory) = memory {
+            let done = in_memory.into_iter().map(|(piece, numbers)| (piece - disk_pieces, numbers));
+            reached_disk |= self.settle_memory(&mut state, memory, done);
+        }
+        drop(state);
+        if reached_disk { self.disk.record() } else { Ok(None) }
+    }
+
+    fn tick(self: &Arc<Self>, now: Instant) -> Option<Instant> {
+        let state = &mut *self.state.lock();
+        let expired = state.memory.index.expire(now);
+        state.expired_leases += expired.leases.len() as u64;
+        expired.leases.into_iter().for_each(|id| self.end_lease(state, id));
+        expired.puts.into_iter().for_each(|id| drop(state.unclaim(id)));
+        if self.spill(state, now) {
+            self.disk.flush(false);
+        }
+        let deadline = earliest(state.memory.index.next_deadline(), self.disk.expire(now));
+        earliest(deadline, Self::next_spill(state))
+    }
+
+    fn stats(&self) -> Stats {
+        let state = self.state.lock();
+        let (mut stats, counts) = (self.disk.stats(), state.memory.index.counts());
+        let has_backlog = stats.depth > 0;
+        for entry in state.memory.entries.values() {
+            if entry.extra.passing {
+                stats.disk_events += entry.pending;
+            } else {
+                stats.memory_events += entry.pending;
+                stats.memory_bytes += entry.size().bytes;
+            }
+        }
+        stats.depth += counts.depth();
+        stats.inflight_puts = counts.putting;
+        stats.inflight_takes += counts.leased;
+        stats.expired_leases += state.expired_leases;
+        (stats.put, stats.taken) = (state.put, state.taken);
+        let in_memory = state.memory.oldest_unix_millis().map(|put| self.hub.scheduler.age_of(put));
+        drop(state);
+        stats.oldest_age = in_memory.max(has_backlog.then(|| self.disk.oldest_age()).flatten());
+        stats
+    }
+
+    fn save(self: &Arc<Self>) -> Result<(), SaveError> {
+        self.spill_all()
+    }
+
+    fn close(self: &Arc<Self>) -> Result<(), SaveError> {
+        self.state.lock().closed = true;
+        let saved = self.spill_all();
+        let closed = self.disk.close();
+        let state = &mut *self.state.lock();
+        state.claims.clear();
+        for entry in state.memory.entries.values_mut() {
+            entry.extra.reservation = None;
+            entry.extra.resolve(&Err(PutError::Closed));
+        }
+        saved.and(closed)
+    }
+}

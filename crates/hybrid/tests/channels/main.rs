@@ -1,0 +1,136 @@
+//! Every kind of channel, through the `Channel` trait. This crate is the lowest that sees them all.
+
+mod contract;
+mod durable;
+mod fan_out;
+mod threads;
+mod tiers;
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
+
+use hybrid::{Ack, HybridChannel, HybridOptions};
+use tx::{Batch, Channel, Environment, FileChannel, MemoryChannel, MemoryOptions, Size, Take};
+use wal_core::sim::Simulation;
+
+const CAPACITY: u64 = 100;
+const MAX_BATCH: usize = 50;
+const SEGMENT: u64 = 32 << 10;
+const LEASE: Duration = Duration::from_secs(60);
+const WAIT: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Memory,
+    File,
+    Hybrid,
+    HybridAckMemory,
+    HybridNoMemory,
+}
+
+struct Fixture {
+    kind: Kind,
+    sim: Simulation,
+    /// The other kinds take what they need from these.
+    options: HybridOptions,
+}
+
+impl Fixture {
+    fn new(kind: Kind) -> Self {
+        let sim = Simulation::new(1);
+        Self::at(kind, Path::new("/channel"), sim.environment(), sim)
+    }
+
+    fn real(kind: Kind, dir: &Path) -> Self {
+        Self::at(kind, dir, Environment::default(), Simulation::new(1))
+    }
+
+    fn at(kind: Kind, dir: &Path, environment: Environment, sim: Simulation) -> Self {
+        let mut options = HybridOptions::new(dir);
+        options.memory_capacity =
+            if matches!(kind, Kind::Hybrid | Kind::HybridAckMemory) { 20 } else { 0 };
+        options.ack = if kind == Kind::HybridAckMemory { Ack::Memory } else { Ack::Safe };
+        options.file.capacity = CAPACITY - options.memory_capacity;
+        options.file.max_batch_events = MAX_BATCH;
+        options.file.segment_bytes = SEGMENT;
+        options.file.lease_timeout = LEASE;
+        options.file.environment = environment;
+        Self { kind, sim, options }
+    }
+
+    fn unbounded(mut self) -> Self {
+        self.options.file.capacity = u64::MAX;
+        self
+    }
+
+    fn open(&self) -> Box<dyn Channel> {
+        let file = &self.options.file;
+        match self.kind {
+            Kind::Memory => {
+                let mut options = MemoryOptions::default();
+                (options.capacity, options.byte_capacity) =
+                    (file.capacity, self.options.byte_capacity);
+                (options.max_batch_events, options.lease_timeout) = (MAX_BATCH, LEASE);
+                options.environment = file.environment.clone();
+                Box::new(MemoryChannel::new(&options).expect("the channel starts"))
+            }
+            Kind::File => Box::new(FileChannel::open(file).expect("the channel opens")),
+            _ => Box::new(HybridChannel::open(&self.options).expect("the channel opens")),
+        }
+    }
+
+    /// Ends the process without a word, and starts the next.
+    fn kill(&self, channel: Box<dyn Channel>) -> Box<dyn Channel> {
+        self.sim.disk().kill();
+        drop(channel);
+        self.sim.disk().restart();
+        self.open()
+    }
+}
+
+/// Events of 500 bytes that name themselves.
+fn batch(numbers: Range<u64>) -> Batch {
+    numbers.map(|number| format!("{number:0500}")).collect()
+}
+
+/// Puts the events ten at a time.
+fn put(channel: &dyn Channel, numbers: Range<u64>) {
+    for start in numbers.clone().step_by(10) {
+        channel.put(batch(start..numbers.end.min(start + 10)), WAIT).expect("there is room");
+    }
+}
+
+fn numbers(take: &Take) -> Vec<u64> {
+    let number =
+        |event: tx::Event<'_>| String::from_utf8_lossy(event.body()).parse().expect("it is intact");
+    take.events().map(number).collect()
+}
+
+fn take(channel: &dyn Channel, events: usize) -> Take {
+    channel.take(Size::events(events), WAIT).expect("the channel reads")
+}
+
+/// Takes and commits this many events, or all that come.
+fn deliver(channel: &dyn Channel, most: usize) -> Vec<u64> {
+    let mut delivered = Vec::new();
+    while delivered.len() < most {
+        let take = take(channel, most - delivered.len());
+        if take.is_empty() {
+            break;
+        }
+        delivered.extend(numbers(&take));
+        take.commit().expect("the commit is recorded");
+    }
+    let stats = channel.stats();
+    assert_eq!(stats.recovered + stats.put, stats.taken + stats.lost + stats.depth);
+    delivered
+}
+
+fn drain(channel: &dyn Channel) -> Vec<u64> {
+    deliver(channel, usize::MAX)
+}
+
+fn seq(numbers: Range<u64>) -> Vec<u64> {
+    numbers.collect()
+}

@@ -1,0 +1,77 @@
+//! Real threads, a real runtime and the real disk.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use rstest::rstest;
+
+use crate::Kind::*;
+use crate::*;
+
+const LONG: Duration = Duration::from_secs(120);
+
+#[rstest]
+fn many_putters_and_takers_pass_every_event_once(
+    #[values(Memory, File, Hybrid, HybridAckMemory, HybridNoMemory)] kind: Kind,
+) {
+    let dir = tempfile::tempdir().unwrap();
+    let channel = &*Fixture::real(kind, dir.path()).open();
+    let (delivered, takes) = (Mutex::new(Vec::new()), AtomicU64::new(0));
+    std::thread::scope(|scope| {
+        for putter in 0..4 {
+            scope.spawn(move || {
+                for start in (putter * 700..(putter + 1) * 700).step_by(7) {
+                    channel.put(batch(start..start + 7), LONG).unwrap();
+                }
+            });
+        }
+        for _ in 0..3 {
+            scope.spawn(|| {
+                while channel.stats().taken < 2800 {
+                    let take = channel.take(Size::events(11), Duration::from_millis(20)).unwrap();
+                    if takes.fetch_add(1, SeqCst) % 5 != 0 {
+                        delivered.lock().unwrap().extend(numbers(&take));
+                        take.commit().unwrap();
+                    }
+                }
+            });
+        }
+    });
+    let mut delivered = delivered.into_inner().unwrap();
+    delivered.sort_unstable();
+    assert_eq!(delivered, seq(0..2800));
+}
+
+#[rstest]
+#[tokio::test]
+async fn everything_that_waits_can_be_awaited_on_one_thread(
+    #[values(Memory, File, Hybrid, HybridAckMemory, HybridNoMemory)] kind: Kind,
+) {
+    let dir = tempfile::tempdir().unwrap();
+    let mut fixture = Fixture::real(kind, dir.path());
+    fixture.options.file.ack_sync_interval = Duration::ZERO;
+    let channel: std::sync::Arc<dyn Channel> = fixture.open().into();
+    let putter = tokio::spawn({
+        let channel = channel.clone();
+        async move {
+            let mut receipts = Vec::new();
+            for start in (0..500).step_by(10) {
+                let batch = batch(start..start + 10);
+                receipts.push(channel.reserve_async(batch.size()).await?.put(batch)?);
+            }
+            for receipt in receipts {
+                receipt.acknowledged_async().await?;
+                receipt.safe_async().await?;
+            }
+            Ok::<_, tx::PutError>(())
+        }
+    });
+    let mut delivered = Vec::new();
+    while delivered.len() < 500 {
+        let take = channel.take_async(Size::events(30)).await.unwrap();
+        delivered.extend(numbers(&take));
+        take.commit_async().await.unwrap();
+    }
+    putter.await.unwrap().unwrap();
+    assert_eq!(delivered, seq(0..500));
+}

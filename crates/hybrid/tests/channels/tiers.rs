@@ -1,0 +1,165 @@
+//! What only the hybrid does: when it spills, and what it drains.
+
+use hybrid::Drain;
+use rstest::rstest;
+use tx::{PutError, Receipt, SaveError};
+use wal_core::sim::{Fault, Operation};
+
+use crate::Kind::*;
+use crate::*;
+
+fn offer(channel: &dyn Channel, numbers: Range<u64>) -> Receipt {
+    let batch = batch(numbers);
+    channel.reserve(batch.size(), WAIT).and_then(|permit| permit.put(batch)).expect("there is room")
+}
+
+fn fail_segment_writes(fixture: &Fixture, mut times: u32) {
+    fixture.sim.disk().inject(move |call| {
+        let hit =
+            call.operation == Operation::Write && call.path.extension().is_some_and(|e| e == "wal");
+        (hit && times > 0).then(|| times -= 1).map(|()| Fault::Io)
+    });
+}
+
+#[test]
+fn a_taker_that_keeps_up_costs_no_disk_call() {
+    let fixture = Fixture::new(Hybrid);
+    let channel = fixture.open();
+    fixture.sim.run_for(WAIT);
+    let before = fixture.sim.disk().steps();
+    for start in (0..1000).step_by(10) {
+        let receipt = offer(&*channel, start..start + 10);
+        fixture.sim.run_for(Duration::from_millis(900));
+        assert_eq!(deliver(&*channel, 10), seq(start..start + 10));
+        receipt.safe().unwrap();
+    }
+    assert_eq!(fixture.sim.disk().steps(), before);
+}
+
+#[test]
+fn each_trigger_spills() {
+    let fixture = Fixture::new(Hybrid);
+    let channel = fixture.open();
+    let start = fixture.sim.now();
+    let (older, awaited, newer) =
+        (offer(&*channel, 0..1), offer(&*channel, 1..2), offer(&*channel, 2..3));
+    awaited.acknowledged().unwrap();
+    assert!(older.try_safe().is_some() && newer.try_safe().is_none());
+
+    newer.safe().unwrap();
+    assert_eq!(fixture.sim.now() - start, fixture.options.spill_after);
+
+    let (below_mark, _above_mark) = (offer(&*channel, 3..18), offer(&*channel, 18..19));
+    below_mark.safe().unwrap();
+    assert_eq!(fixture.sim.now() - start, fixture.options.spill_after);
+}
+
+#[test]
+fn a_client_is_answered_by_the_sink_if_that_is_first() {
+    let fixture = Fixture::new(Hybrid);
+    let channel = fixture.open();
+    let receipt = offer(&*channel, 0..5);
+    deliver(&*channel, 5);
+    receipt.acknowledged().unwrap();
+    assert_eq!(channel.stats().syncs, 0);
+}
+
+#[test]
+fn ack_memory_loses_only_the_last_spill_after() {
+    let fixture = Fixture::new(HybridAckMemory);
+    let channel = fixture.open();
+    put(&*channel, 0..5);
+    fixture.sim.run_for(fixture.options.spill_after);
+    put(&*channel, 5..10);
+    assert_eq!(drain(&*fixture.kill(channel)), seq(0..5));
+}
+
+#[test]
+fn a_commit_during_a_spill_is_not_repeated_after_a_kill() {
+    let fixture = Fixture::new(Hybrid);
+    let channel = fixture.open();
+    let receipt = offer(&*channel, 0..10);
+    take(&*channel, 4).commit_only([0..1, 2..3]).unwrap();
+    let open = take(&*channel, 3);
+    let _spilling = receipt.acknowledged_async();
+    open.commit().unwrap();
+    receipt.acknowledged().unwrap();
+    assert_eq!(drain(&*fixture.kill(channel)), seq(5..10));
+}
+
+#[test]
+fn a_lease_outlives_its_batchs_stay_in_memory() {
+    let channel = Fixture::new(Hybrid).open();
+    put(&*channel, 0..10);
+    let (committed, rolled_back) = (take(&*channel, 3), take(&*channel, 3));
+    put(&*channel, 10..60);
+    let stats = channel.stats();
+    assert_eq!((stats.memory_events, stats.disk_events, stats.inflight_takes), (20, 40, 6));
+    committed.commit().unwrap();
+    rolled_back.rollback();
+    assert_eq!(drain(&*channel), seq(3..60));
+}
+
+#[test]
+fn a_batch_too_big_for_memory_goes_to_disk_behind_everything_older() {
+    let fixture = Fixture::new(HybridAckMemory);
+    let channel = fixture.open();
+    for numbers in [0..5, 5..35, 35..40] {
+        offer(&*channel, numbers);
+    }
+    fixture.sim.run_for(Duration::from_millis(10));
+    assert_eq!((channel.stats().disk_events, channel.stats().memory_events), (35, 5));
+    assert_eq!(drain(&*channel), seq(0..40));
+}
+
+#[test]
+fn a_failed_spill_is_retried_before_any_later_one() {
+    let fixture = Fixture::new(Hybrid);
+    let channel = fixture.open();
+    put(&*channel, 0..2);
+    fail_segment_writes(&fixture, 1);
+    let receipts = [offer(&*channel, 2..4), offer(&*channel, 4..6)];
+    receipts[1].acknowledged().unwrap();
+    assert_eq!(channel.stats().write_errors, 4);
+    assert_eq!(drain(&*fixture.kill(channel)), seq(0..6));
+}
+
+#[test]
+fn a_dead_disk_refuses_clients_and_a_stop_counts_what_it_cannot_save() {
+    let fixture = Fixture::new(Hybrid);
+    let channel = fixture.open();
+    fail_segment_writes(&fixture, u32::MAX);
+    assert!(matches!(offer(&*channel, 0..7).acknowledged(), Err(PutError::Storage(_))));
+    assert!(matches!(channel.put(batch(7..8), WAIT), Err(PutError::Full(_))));
+    assert_eq!(deliver(&*channel, 2), [0, 1]);
+    assert!(matches!(channel.close(), Err(SaveError::Unsaved { events: 5, cause: Some(_) })));
+}
+
+#[rstest]
+fn the_backlog_drains_under_steady_input(
+    #[values(Drain::Fifo, Drain::LiveFirst { threshold: 5, backlog_share: 20 })] drain: Drain,
+    #[values(1, 10)] live: u64,
+) {
+    let mut fixture = Fixture::new(Hybrid).unbounded();
+    fixture.options.drain = drain;
+    let channel = fixture.open();
+    put(&*channel, 0..500);
+    let (mut next, mut delivered) = (500, Vec::new());
+    for _ in 0..300 {
+        if drain == Drain::Fifo || channel.stats().memory_events < live {
+            put(&*channel, next..next + live);
+            next += live;
+        }
+        let take = take(&*channel, 20);
+        delivered.extend(numbers(&take));
+        take.commit().unwrap();
+    }
+    fixture.sim.run_for(WAIT);
+    assert_eq!(channel.stats().disk_events, 0);
+    assert!(channel.stats().memory_events <= live);
+    assert!(channel.stats().disk_bytes <= tx::FileOptions::CHECKPOINT_BYTES + 3 * SEGMENT);
+    assert_eq!(delivered.is_sorted(), drain == Drain::Fifo);
+    delivered.extend(crate::drain(&*channel));
+    delivered.sort_unstable();
+    assert_eq!(delivered, seq(0..next));
+}

@@ -1,0 +1,68 @@
+//! What a queue remembers across a restart.
+
+mod file;
+mod slot;
+
+pub use file::{CheckpointFile, Stored};
+use wal_core::Known;
+
+use crate::{Index, Ranges};
+
+/// The most done ranges and live-file ranges that a slot holds.
+const MAX_DONE: usize = 2400;
+const MAX_LIVE: usize = 800;
+
+/// A queue's progress. Its size depends on how scattered that is, never on the backlog.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Checkpoint {
+    /// The log's identity and synced tail.
+    pub log: Known,
+    /// Event numbers that are done.
+    pub done: Ranges,
+    /// The IDs of the files that held events that were not done, and perhaps of a few more.
+    pub live_files: Ranges,
+    /// Whether some done ranges did not fit. Forgetting them only repeats events.
+    pub forgetful: bool,
+    /// Events lost to damage in the queue's whole life.
+    pub lost: u64,
+    /// Events dropped on purpose in the queue's whole life.
+    pub dropped: u64,
+}
+
+impl Checkpoint {
+    /// Describes an index, which must have been given everything up to `log.synced`.
+    pub fn of(index: &Index, mut log: Known) -> Self {
+        let last_done = index.done().iter().next_back().map_or(0, |range| range.end);
+        log.next_record = log.next_record.max(last_done);
+        Self {
+            log,
+            done: largest(index.done(), MAX_DONE),
+            live_files: bridged(index.live_files(), MAX_LIVE),
+            forgetful: index.done().iter().len() > MAX_DONE,
+            lost: 0,
+            dropped: 0,
+        }
+    }
+}
+
+fn largest(ranges: &Ranges, most: usize) -> Ranges {
+    if ranges.iter().len() <= most {
+        return ranges.clone();
+    }
+    let mut by_size: Vec<_> = ranges.iter().collect();
+    by_size.sort_by_key(|range| std::cmp::Reverse(range.end - range.start));
+    by_size.into_iter().take(most).collect()
+}
+
+/// Fills the smallest gaps until few enough ranges are left.
+fn bridged(ranges: &Ranges, most: usize) -> Ranges {
+    match (ranges.iter().next(), ranges.iter().next_back()) {
+        (Some(first), Some(last)) if ranges.iter().len() > most => {
+            let span = first.start..last.end;
+            let gaps = largest(&ranges.missing(span.clone()).into_iter().collect(), most - 1);
+            gaps.missing(span).into_iter().collect()
+        }
+        _ => ranges.clone(),
+    }
+}

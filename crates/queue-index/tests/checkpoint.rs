@@ -1,0 +1,115 @@
+//! The checkpoint file on a disk that loses power.
+
+use std::path::Path;
+
+use queue_index::{Checkpoint, CheckpointFile, Index, Run};
+use wal_core::sim::{Fault, Operation, Simulation};
+use wal_core::{Error, Known, LogId, Position};
+
+const PATH: &str = "/queue/checkpoint";
+
+fn known() -> Known {
+    Known {
+        log: LogId(7),
+        synced: Position::default(),
+        next_file: 1,
+        next_record: 0,
+        directories: 1,
+    }
+}
+
+/// A checkpoint of several sectors, told apart by `lost`.
+fn checkpoint(version: u64) -> Checkpoint {
+    let mut index = Index::new(0);
+    (0..200).for_each(|n| assert_eq!(index.finish(n << 20..(n << 20) + version + 1), 0));
+    let mut checkpoint = Checkpoint::of(&index, known());
+    checkpoint.lost = version;
+    checkpoint
+}
+
+fn open(sim: &Simulation) -> Result<CheckpointFile, Error> {
+    Ok(CheckpointFile::open(&sim.environment(), Path::new(PATH))?.0)
+}
+
+fn stored(sim: &Simulation) -> Option<Checkpoint> {
+    CheckpointFile::read(&sim.environment(), Path::new(PATH)).expect("the file reads").checkpoint
+}
+
+#[test]
+fn power_loss_at_any_step_leaves_the_last_synced_checkpoint_or_a_later_one() {
+    for seed in 0..5 {
+        for step in 0..70 {
+            let sim = Simulation::new(seed * 100 + step);
+            sim.disk().cut_power_at(step);
+            let mut synced = None;
+            // Reopened midway, as after a kill: which slot is synced is then unknown.
+            for versions in [0..11, 11..22] {
+                let Ok(file) = open(&sim) else { break };
+                for version in versions.clone() {
+                    if (version - versions.start) % 4 != 0 {
+                        let _ = file.write(|| checkpoint(version));
+                    } else if file.sync(|| checkpoint(version)).is_ok() {
+                        synced = Some(version);
+                    }
+                }
+            }
+            sim.disk().restart();
+            let found = stored(&sim);
+            assert!(found.as_ref().map(|found| found.lost) >= synced, "seed {seed}, step {step}");
+            assert!(found.is_none_or(|found| found == checkpoint(found.lost)));
+        }
+    }
+}
+
+#[test]
+fn writing_needs_no_free_space() {
+    let sim = Simulation::new(1);
+    open(&sim).unwrap().sync(|| checkpoint(0)).unwrap();
+    sim.disk().set_volume_size("/", 0);
+    let file = open(&sim).unwrap();
+    file.sync(|| checkpoint(1)).unwrap();
+    (2..9).for_each(|version| file.write(|| checkpoint(version)).unwrap());
+    assert_eq!(stored(&sim), Some(checkpoint(8)));
+    assert_eq!(sim.disk().used_bytes("/"), CheckpointFile::BYTES);
+}
+
+#[test]
+fn a_deleted_or_failing_file_is_brought_back_by_later_syncs() {
+    let sim = Simulation::new(2);
+    let file = open(&sim).unwrap();
+    file.sync(|| checkpoint(0)).unwrap();
+    assert!(matches!(open(&sim), Err(Error::Locked { .. })));
+
+    sim.disk().inject(|call| (call.operation == Operation::Sync).then_some(Fault::Io));
+    file.sync(|| checkpoint(1)).unwrap_err();
+    sim.disk().heal();
+    sim.disk().set_content(PATH, None);
+    file.sync(|| checkpoint(2)).unwrap_err();
+    file.sync(|| checkpoint(3)).unwrap();
+    sim.disk().restart();
+    assert_eq!(stored(&sim), Some(checkpoint(3)));
+}
+
+#[test]
+fn an_overflowing_slot_forgets_its_smallest_ranges_and_no_live_file() {
+    let mut index = Index::new(0);
+    for file in 0..5000 {
+        // Far apart, so that every number takes its widest encoding.
+        let first = (file + 1) << 50;
+        index.add(Run { file: first, offset: 0, first, count: (1 << 50) - (1 << 40) - file - 1 });
+    }
+    let checkpoint = Checkpoint::of(&index, known());
+    assert!(checkpoint.forgetful);
+    let smallest_kept = checkpoint.done.iter().map(|range| range.end - range.start).min().unwrap();
+    for range in index.done().iter() {
+        assert_eq!(
+            checkpoint.done.overlaps(range.clone()),
+            range.end - range.start >= smallest_kept
+        );
+    }
+    assert!(index.live_files().iter().all(|files| checkpoint.live_files.missing(files).is_empty()));
+
+    let sim = Simulation::new(3);
+    open(&sim).unwrap().sync(|| checkpoint.clone()).unwrap();
+    assert_eq!(stored(&sim), Some(checkpoint));
+}

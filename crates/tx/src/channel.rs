@@ -1,0 +1,110 @@
+use std::fmt::Debug;
+use std::time::Duration;
+
+use crate::{Batch, PutError, Reserving, SaveError, Size, Take, TakeError, Taking};
+
+/// A bounded, transactional queue of events, for any number of putters and takers.
+///
+/// Waiters are served first come, first served. Each blocking call has an awaitable twin that
+/// needs no particular runtime; drop it to give up.
+pub trait Channel: Debug + Send + Sync {
+    /// Joins the line for room for a batch of this size.
+    fn reserve_async(&self, size: Size) -> Reserving;
+
+    /// Joins the line for events. The take has at least one event, and is otherwise within
+    /// `limits` and [`max_batch`](Self::max_batch). A backlog on disk is read by the thread
+    /// that polls.
+    fn take_async(&self, limits: Size) -> Taking;
+
+    /// The most that one put may have.
+    fn max_batch(&self) -> Size;
+
+    /// Gauges and counters. Finding the oldest event's age may read from the disk.
+    fn stats(&self) -> Stats;
+
+    /// Writes and syncs whatever has been put so far. Puts and takes go on.
+    ///
+    /// # Errors
+    /// If any event that is not delivered remains in memory alone.
+    fn save(&self) -> Result<(), SaveError>;
+
+    /// Saves, fails all waiters, and lets go of files and threads. Takes that are still open
+    /// will be repeated. Dropping the channel does the same and ignores the outcome.
+    ///
+    /// # Errors
+    /// If events are lost, or the checkpoint could not be synced.
+    fn close(&self) -> Result<(), SaveError>;
+
+    /// Waits up to `keep_alive` for room for a batch of this size.
+    ///
+    /// # Errors
+    /// [`PutError::Full`] after the wait; [`PutError::TooLarge`] at once.
+    fn reserve(&self, size: Size, keep_alive: Duration) -> Result<crate::Permit, PutError> {
+        self.reserve_async(size).wait(keep_alive)
+    }
+
+    /// Reserves, puts, and waits until the batch is [acknowledged](crate::Receipt::acknowledged).
+    ///
+    /// # Errors
+    /// Those of each step.
+    fn put(&self, batch: Batch, keep_alive: Duration) -> Result<(), PutError> {
+        self.reserve(batch.size(), keep_alive)?.put(batch)?.acknowledged()
+    }
+
+    /// Takes the oldest waiting events. The take is empty if none come within `timeout`.
+    ///
+    /// # Errors
+    /// If the disk cannot be read, or the channel is closed.
+    fn take(&self, limits: Size, timeout: Duration) -> Result<Take, TakeError> {
+        self.take_async(limits).wait(timeout)
+    }
+}
+
+/// A channel's gauges, and its counters since it was opened.
+///
+/// `recovered + put = taken + lost + depth` at every moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Events that are not done, whether waiting or with a taker.
+    pub depth: u64,
+    /// The most that `depth` and `inflight_puts` may be together.
+    pub capacity: u64,
+    /// The part of `depth` that is in a memory tier.
+    pub memory_events: u64,
+    /// The rest of `depth`.
+    pub disk_events: u64,
+    /// The buffers that a memory tier keeps.
+    pub memory_bytes: u64,
+    /// The size of the channel's files.
+    pub disk_bytes: u64,
+    /// How long ago the oldest event that is not done was put.
+    pub oldest_age: Option<Duration>,
+    /// Events reserved or being written.
+    pub inflight_puts: u64,
+    /// Events with a taker.
+    pub inflight_takes: u64,
+
+    /// Events that were waiting when the channel was opened, lost ones included.
+    pub recovered: u64,
+    /// Events for which room was asked.
+    pub put_attempts: u64,
+    /// Events that entered the channel.
+    pub put: u64,
+    /// Events handed to takers, repeats included.
+    pub take_attempts: u64,
+    /// Events committed by takers.
+    pub taken: u64,
+    /// Events lost with damaged or deleted files.
+    pub lost: u64,
+    /// Takes that outlived the lease timeout.
+    pub expired_leases: u64,
+    /// Syncs of the log.
+    pub syncs: u64,
+    /// Events whose write or sync failed.
+    pub write_errors: u64,
+    /// Takes that failed to read.
+    pub read_errors: u64,
+    /// Failed writes and syncs of the checkpoint.
+    pub checkpoint_errors: u64,
+}

@@ -1,0 +1,123 @@
+//! One event, and its encoding: the length of the headers, each name and value with its length,
+//! then the body. Lengths are LEB128.
+
+use std::fmt;
+
+/// The content tag of segments that hold this encoding: `EVT1`.
+pub(crate) const ENCODING: u32 = u32::from_le_bytes(*b"EVT1");
+
+/// A body with text headers: a view into a [`Batch`](crate::Batch).
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Event<'a> {
+    headers: &'a [u8],
+    body: &'a [u8],
+}
+
+impl<'a> Event<'a> {
+    /// A record that this crate did not encode is all body, so that nothing of it is lost.
+    #[inline]
+    pub(crate) fn decode(record: &'a [u8]) -> Self {
+        let (headers, body) = split_field(record).unwrap_or((&[], record));
+        Self { headers, body }
+    }
+
+    /// The body.
+    #[inline]
+    pub fn body(&self) -> &'a [u8] {
+        self.body
+    }
+
+    /// The headers' names and values, in the order they were given.
+    #[inline]
+    pub fn headers(&self) -> Headers<'a> {
+        Headers(self.headers)
+    }
+
+    /// The value of the last header with this name.
+    pub fn header(&self, name: &str) -> Option<&'a str> {
+        self.headers().filter(|(key, _)| *key == name).last().map(|(_, value)| value)
+    }
+
+    pub(crate) fn encode(&self, buffer: &mut Vec<u8>) {
+        push_field(buffer, self.headers);
+        buffer.extend_from_slice(self.body);
+    }
+}
+
+impl fmt::Debug for Event<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Event({:?}, \"{}\")",
+            self.headers().collect::<Vec<_>>(),
+            self.body.escape_ascii()
+        )
+    }
+}
+
+/// Iterates over an [`Event`]'s headers.
+#[derive(Clone, Debug)]
+pub struct Headers<'a>(&'a [u8]);
+
+impl<'a> Iterator for Headers<'a> {
+    type Item = (&'a str, &'a str);
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        let (name, rest) = split_field(self.0)?;
+        let (value, rest) = split_field(rest)?;
+        self.0 = rest;
+        Some((str::from_utf8(name).ok()?, str::from_utf8(value).ok()?))
+    }
+}
+
+#[inline]
+pub(crate) fn encode<N: AsRef<str>, V: AsRef<str>>(
+    buffer: &mut Vec<u8>,
+    headers: impl IntoIterator<Item = (N, V)>,
+    body: &[u8],
+) {
+    // Most header sections are short enough for the one byte that is set aside here.
+    let start = buffer.len();
+    buffer.push(0);
+    for (name, value) in headers {
+        push_field(buffer, name.as_ref().as_bytes());
+        push_field(buffer, value.as_ref().as_bytes());
+    }
+    match buffer.len() - start - 1 {
+        length @ ..0x80 => buffer[start] = length as u8,
+        length => {
+            let mut prefix = Vec::new();
+            push_length(&mut prefix, length);
+            buffer.splice(start..=start, prefix);
+        }
+    }
+    buffer.extend_from_slice(body);
+}
+
+#[inline]
+fn push_length(buffer: &mut Vec<u8>, mut length: usize) {
+    while length >= 0x80 {
+        buffer.push(length as u8 | 0x80);
+        length >>= 7;
+    }
+    buffer.push(length as u8);
+}
+
+#[inline]
+fn push_field(buffer: &mut Vec<u8>, field: &[u8]) {
+    push_length(buffer, field.len());
+    buffer.extend_from_slice(field);
+}
+
+#[inline]
+fn split_field(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let mut length = 0_u64;
+    for (index, &byte) in bytes.iter().take(5).enumerate() {
+        length |= u64::from(byte & 0x7f) << (7 * index);
+        if byte < 0x80 {
+            return bytes[index + 1..].split_at_checked(usize::try_from(length).ok()?);
+        }
+    }
+    None
+}

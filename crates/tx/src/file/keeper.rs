@@ -1,0 +1,79 @@
+//! Keeps the checkpoint current, and lets go of files that nothing pins.
+
+use std::time::{Duration, Instant};
+
+use queue_index::Checkpoint;
+
+use super::Notice;
+use super::tier::Shared;
+use crate::StorageError;
+
+const RETRY: Duration = Duration::from_secs(1);
+
+impl Shared {
+    fn snapshot(&self) -> Checkpoint {
+        let state = self.ledger.state.lock();
+        let mut checkpoint = Checkpoint::of(&state.index, self.log.known(state.synced));
+        checkpoint.lost = state.lost_before.saturating_add(state.counters.lost);
+        checkpoint.dropped = state.dropped;
+        checkpoint
+    }
+
+    fn counted(&self, result: Result<(), StorageError>) -> Result<(), StorageError> {
+        result.inspect_err(|_| self.ledger.state.lock().counters.checkpoint_errors += 1)
+    }
+
+    /// Records what is done, so that it survives a killed process.
+    pub(super) fn write_checkpoint(&self) -> Result<(), StorageError> {
+        let write = || self.counted(self.checkpoint.write(|| self.snapshot()));
+        write().or_else(|_| write())
+    }
+
+    /// The keeper thread's step.
+    pub(super) fn keep(&self) -> Option<Instant> {
+        let due = self.ledger.state.lock().sync_due?;
+        if due <= self.ledger.hub.scheduler.now()
+            && let Err(error) = self.sync_and_release()
+        {
+            self.ledger.notify(&Notice::Trouble(error));
+        }
+        self.ledger.state.lock().sync_due
+    }
+
+    /// Syncs the checkpoint, and then releases the files that it shows to be drained.
+    pub(super) fn sync_and_release(&self) -> Result<(), StorageError> {
+        let mut drained = self.log.sealed();
+        let waiting = {
+            let mut state = self.ledger.state.lock();
+            state.sealed_below = state.sealed_below.max(drained.last().map_or(0, |file| file + 1));
+            drained.retain(|&file| state.index.references(file) == 0);
+            state.landmarks.retain(|_, landmark| drained.binary_search(&landmark.file).is_err());
+            state.sync_due = None;
+            state.next_sync.take()
+        };
+        let sync = || self.counted(self.checkpoint.sync(|| self.snapshot()));
+        let result = sync().or_else(|_| sync());
+        waiting.inspect(|waiting| waiting.set(result.clone()));
+
+        if !drained.is_empty() {
+            self.reader.lock().close_if_in(&drained);
+        }
+        if result.is_ok() {
+            for file in drained {
+                self.log.release(file);
+            }
+            return result;
+        }
+        // Deleting needs no write, and may free the space that the checkpoint lacks.
+        if !drained.is_empty()
+            && let Err(error) = self.checkpoint.remove()
+        {
+            self.ledger.notify(&Notice::Trouble(error));
+        }
+        for file in drained {
+            self.log.discard(file);
+        }
+        self.ledger.sync_checkpoint_within(&mut self.ledger.state.lock(), RETRY);
+        result
+    }
+}

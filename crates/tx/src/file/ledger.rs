@@ -1,0 +1,163 @@
+//! A disk tier's state, and what the log's own threads do to it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use queue_index::{Index, PutId, Run};
+use wal_core::task::{Bell, Mutex};
+use wal_core::{Change, Committed, Position, Reservation};
+
+use super::tier::Admission;
+use super::{FileOptions, Notice};
+use crate::parts::{Hub, PendingSync, Shelf, Shelves};
+use crate::{Batch, Stats, StorageError};
+
+/// Recent batches are served from memory up to this size.
+const CACHE_BYTES: u64 = 8 << 20;
+/// The distance between places remembered in a file that is being taken from.
+const LANDMARK_SPACING: u64 = 1 << 20;
+/// How soon the checkpoint learns how far the log is synced. Until then, damage to the last
+/// frames looks like a torn tail.
+const TAIL_SYNC_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) struct Ledger {
+    pub options: FileOptions,
+    pub hub: Arc<Hub>,
+    /// Rings for the checkpoint's sync and the release of files.
+    pub keeper: Bell,
+    pub state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub index: Index,
+    /// Each inflight put's bytes, and its room in the log until it is appended.
+    pub claims: BTreeMap<PutId, (u64, Option<Reservation>)>,
+    pub claimed_bytes: u64,
+    pub cache: Shelves,
+    /// Frames at which a read can start, by their first event.
+    pub landmarks: BTreeMap<u64, Position>,
+    /// The commit time of the frame that last held the oldest event.
+    pub oldest: Option<(Range<u64>, u64)>,
+
+    /// How far the log is synced. All of that is in the index.
+    pub synced: Position,
+    pub sealed_below: u64,
+    /// When the checkpoint must next be synced, if it is out of date.
+    pub sync_due: Option<Instant>,
+    /// The outcome of that sync, if a commit waits for it.
+    pub next_sync: Option<PendingSync>,
+    /// Whether the channel was opened without a current checkpoint.
+    pub doubtful: bool,
+    pub closed: bool,
+
+    pub counters: Stats,
+    pub lost_before: u64,
+    pub dropped: u64,
+}
+
+impl State {
+    pub(super) fn unclaim(&mut self, id: PutId) {
+        self.index.cancel_put(id);
+        self.claims.remove(&id).inspect(|(bytes, _)| self.claimed_bytes -= bytes);
+    }
+
+    pub(super) fn note_landmark(&mut self, frame: Position) {
+        let before = self.landmarks.range(..=frame.record).next_back().map(|(_, before)| before);
+        if before
+            .is_none_or(|b| b.file != frame.file || b.offset + LANDMARK_SPACING <= frame.offset)
+        {
+            self.landmarks.insert(frame.record, frame);
+        }
+    }
+
+    /// The best known place from which to look for an event of this run.
+    pub(super) fn start_for(&self, run: &Run, record: u64) -> Position {
+        let landmark = self.landmarks.range(..=record).next_back().map(|(_, landmark)| landmark);
+        let offset = landmark.filter(|landmark| landmark.file == run.file).map_or(0, |l| l.offset);
+        Position { file: run.file, offset: offset.max(run.offset), record }
+    }
+}
+
+impl Ledger {
+    pub(super) fn notify(&self, notice: &Notice) {
+        (self.options.listener)(notice);
+    }
+
+    pub(super) fn sync_checkpoint_within(&self, state: &mut State, delay: Duration) {
+        let due = self.hub.scheduler.after(delay);
+        if state.sync_due.is_none_or(|earlier| due < earlier) {
+            state.sync_due = Some(due);
+            self.keeper.ring_by(due);
+        }
+    }
+
+    /// Marks events done, and returns how many were in the channel.
+    pub(super) fn finish(&self, state: &mut State, numbers: Range<u64>) -> u64 {
+        let files: Vec<u64> =
+            state.index.pending(numbers.clone()).iter().map(|(run, _)| run.file).collect();
+        let finished = state.index.finish(numbers);
+        let frees = |&file: &u64| file < state.sealed_below && state.index.references(file) == 0;
+        let delay =
+            if files.iter().any(frees) { Duration::ZERO } else { self.options.ack_sync_interval };
+        self.sync_checkpoint_within(state, delay);
+        let oldest = state.index.oldest().map_or(u64::MAX, |run| run.first);
+        state.cache.forget_while(|shelf, _| shelf.numbers().end <= oldest);
+        finished
+    }
+
+    /// Enters the outcome of an append in the index.
+    pub(super) fn admit(
+        &self,
+        admission: Admission,
+        numbers: Range<u64>,
+        (batch, unix_millis): (Batch, u64),
+        outcome: &Result<Committed, StorageError>,
+    ) {
+        let state = &mut *self.state.lock();
+        if let Admission::Put(id) = admission {
+            state.unclaim(id);
+        }
+        let count = numbers.end - numbers.start;
+        let Ok(Committed { start, .. }) = outcome else {
+            // The frames may be on disk all the same; a restart must not bring them back.
+            state.counters.write_errors += count;
+            self.finish(state, numbers);
+            return;
+        };
+        state.index.add(Run {
+            file: start.file,
+            offset: start.offset,
+            first: numbers.start,
+            count,
+        });
+        match admission {
+            Admission::Put(_) => state.counters.put += count,
+            Admission::Held => state.index.hold(numbers.clone()),
+        }
+        state.cache.insert(Shelf::new(numbers.start, batch, unix_millis), start.offset);
+        state.cache.forget_while(|_, bytes| bytes > CACHE_BYTES);
+    }
+
+    pub(super) fn observe(&self, change: Change) {
+        let (synced, sealed_below) = match change {
+            Change::Flushed { synced, sealed_below } => (Some(synced), sealed_below),
+            Change::Sealed { below } => (None, below),
+            Change::Room => return self.hub.serve(),
+            Change::Trouble(error) => return self.notify(&Notice::Trouble(error)),
+        };
+        let mut state = self.state.lock();
+        if let Some(synced) = synced.filter(|&synced| synced != state.synced) {
+            state.synced = synced;
+            self.sync_checkpoint_within(&mut state, TAIL_SYNC_INTERVAL);
+        }
+        if sealed_below > state.sealed_below {
+            state.sealed_below = sealed_below;
+            self.sync_checkpoint_within(&mut state, Duration::ZERO);
+        }
+        drop(state);
+        self.hub.serve();
+    }
+}

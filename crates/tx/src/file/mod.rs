@@ -1,0 +1,129 @@
+//! The file channel.
+
+mod keeper;
+mod ledger;
+mod notice;
+mod options;
+mod reader;
+mod rebuild;
+pub(crate) mod tier;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use notice::{Loss, LossCause, Notice};
+pub use options::FileOptions;
+use queue_index::PutId;
+use wal_core::task::Signal;
+
+use self::tier::{Admission, DiskLease, DiskTier, MAX_WRITING_BYTES};
+use crate::parts::{Front, Hub, Settled, Store, Urge, Wait, numbers_at};
+use crate::{Batch, Bound, PutError, Receipt, SaveError, Size, Stats, StorageError, TakeError};
+
+/// A channel on disk. A batch can be taken, and is acknowledged, once it is synced.
+///
+/// Opening it reads headers and the last segment's tail, so it takes no longer with a large
+/// backlog, and needs no free space.
+#[derive(Debug)]
+pub struct FileChannel(Front<FileStore>);
+
+crate::forward_channel!(FileChannel);
+
+impl FileChannel {
+    /// Opens the channel, recovering whatever its directories hold, or creates it.
+    ///
+    /// # Errors
+    /// If it is in use, a directory is missing, a file belongs to another channel or a newer
+    /// version or cannot be read, an option is out of range, or a new channel's files do not fit.
+    pub fn open(options: &FileOptions) -> Result<Self, StorageError> {
+        Self::open_with(options, false)
+    }
+
+    fn open_with(options: &FileOptions, write_off: bool) -> Result<Self, StorageError> {
+        let hub = Hub::new(&options.environment.scheduler);
+        let store = FileStore(DiskTier::open_with(options, &hub, write_off)?);
+        Front::new(store, hub, options.max_batch(), options.lease_timeout).map(Self)
+    }
+}
+
+struct FileStore(DiskTier);
+
+impl Urge for FileStore {
+    fn urge(self: Arc<Self>, _: u64, wait: Wait) {
+        self.0.flush(wait.blocking);
+    }
+}
+
+impl Store for FileStore {
+    type Lease = DiskLease;
+
+    fn claim(self: &Arc<Self>, size: Size, deadline: Instant) -> Result<PutId, PutError> {
+        let mut state = self.0.state();
+        if state.claimed_bytes > 0 && state.claimed_bytes + size.bytes > MAX_WRITING_BYTES {
+            return Err(PutError::Full(Bound::Writing));
+        }
+        let capacity = self.0.shared.ledger.options.capacity;
+        let id = state.index.reserve(size.events as u64, deadline);
+        let id = id.ok_or(PutError::Full(Bound::Events(capacity)))?;
+        let reservation = self.0.reserve(size.bytes).inspect_err(|_| state.unclaim(id))?;
+        state.claims.insert(id, (size.bytes, Some(reservation)));
+        state.claimed_bytes += size.bytes;
+        Ok(id)
+    }
+
+    fn unclaim(&self, id: PutId) {
+        self.0.state().unclaim(id);
+    }
+
+    fn put(self: &Arc<Self>, id: PutId, batch: Batch) -> Result<Receipt, PutError> {
+        let reservation = {
+            let mut state = self.0.state();
+            state.index.start_put(id);
+            state.claims.get_mut(&id).and_then(|(_, room)| room.take()).ok_or(PutError::Expired)?
+        };
+        let scheduler = &self.0.shared.ledger.hub.scheduler;
+        let outcome = Signal::default();
+        let signal = outcome.clone();
+        let timed = (batch, scheduler.unix_millis());
+        let appended =
+            self.0.append(reservation, timed, Admission::Put(id), move |o| signal.set(o));
+        appended.inspect_err(|_| self.unclaim(id))?;
+        Ok(Receipt::new(scheduler, Some(outcome.clone()), outcome).urging(Arc::clone(self) as _, 0))
+    }
+
+    fn lease(&self, limits: Size, deadline: Instant) -> Option<DiskLease> {
+        self.0.lease(limits, deadline)
+    }
+
+    fn read(&self, lease: &mut DiskLease, limits: Size) -> Result<Vec<Batch>, TakeError> {
+        self.0.read(lease, limits)
+    }
+
+    fn renew(&self, lease: &DiskLease, deadline: Instant) -> bool {
+        self.0.renew(lease.id, deadline)
+    }
+
+    fn settle(&self, lease: DiskLease, delivered: &[Range<usize>]) -> Settled {
+        let done = numbers_at(&lease.numbers, delivered);
+        let any = !done.is_empty();
+        self.0.settle(done.into_iter().map(|(_, numbers)| numbers), &[lease.id]);
+        if any { self.0.record() } else { Ok(None) }
+    }
+
+    fn tick(self: &Arc<Self>, now: Instant) -> Option<Instant> {
+        self.0.expire(now)
+    }
+
+    fn stats(&self) -> Stats {
+        Stats { oldest_age: self.0.oldest_age(), ..self.0.stats() }
+    }
+
+    fn save(self: &Arc<Self>) -> Result<(), SaveError> {
+        Ok(self.0.sync()?)
+    }
+
+    fn close(self: &Arc<Self>) -> Result<(), SaveError> {
+        self.0.close()
+    }
+}

@@ -1,0 +1,120 @@
+//! What a file channel tells its operator.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use wal_core::{Damage, TornTail};
+
+use crate::StorageError;
+
+/// Something that happened outside any caller's operation. `Display` gives a line for a log.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Notice {
+    /// Events are lost.
+    Lost(Loss),
+    /// A put that was never acknowledged was cut off the end of the log.
+    TornTail(TornTail),
+    /// One of a segment's two header copies was damaged, and is being rewritten.
+    HeaderDamaged(PathBuf),
+    /// A file named like a segment has no valid header. What it holds is moved to `damaged/`.
+    Headless(PathBuf),
+    /// There is no readable checkpoint, so all that the segments hold will be delivered.
+    Replaying {
+        /// The checkpoint file.
+        checkpoint: PathBuf,
+        /// How many events that is.
+        events: u64,
+    },
+    /// Part of the checkpoint file is unreadable, so the checkpoint used may not be the last.
+    CheckpointDamaged(PathBuf),
+    /// A write, sync or deletion failed, and the channel carries on.
+    Trouble(StorageError),
+}
+
+/// Events that were in the channel and cannot be delivered.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Loss {
+    /// How many.
+    pub events: u64,
+    /// Their numbers lie in this range.
+    pub numbers: Range<u64>,
+    /// There is no current checkpoint, so any of them may have been delivered already.
+    pub possibly_delivered: bool,
+    /// Where they were.
+    pub cause: LossCause,
+}
+
+/// What happened to lost events.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LossCause {
+    /// Segments with IDs in this range are gone.
+    Missing(Range<u64>),
+    /// A stretch of a segment is unreadable.
+    Damaged {
+        /// The stretch.
+        damage: Damage,
+        /// A copy of its bytes, if one was kept.
+        copy: Option<PathBuf>,
+    },
+}
+
+impl fmt::Display for Loss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let doubt = if self.possibly_delivered { " (possibly delivered)" } else { "" };
+        let Range { start, end } = self.numbers;
+        write!(f, "{} events lost{doubt}, numbered {start} to {}: ", self.events, end - 1)?;
+        match &self.cause {
+            LossCause::Missing(files) if files.end - files.start > 1 => {
+                write!(f, "segments with IDs from {} to {} are missing", files.start, files.end - 1)
+            }
+            LossCause::Missing(files) => write!(f, "segment {} is missing", files.end - 1),
+            LossCause::Damaged { damage: Damage { path, bytes, .. }, copy } => {
+                write!(
+                    f,
+                    "bytes {} to {} of {} are damaged or gone",
+                    bytes.start,
+                    bytes.end,
+                    path.display()
+                )?;
+                copy.iter().try_for_each(|copy| write!(f, "; a copy is in {}", copy.display()))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Lost(loss) => loss.fmt(f),
+            Self::TornTail(TornTail { path, bytes, .. }) => write!(
+                f,
+                "cut off an unfinished write, bytes {} to {} of {}",
+                bytes.start,
+                bytes.end,
+                path.display()
+            ),
+            Self::HeaderDamaged(path) => {
+                write!(f, "one header copy of {} is damaged; the other is used", path.display())
+            }
+            Self::Headless(path) => {
+                write!(f, "{} has no valid header; any content goes to damaged/", path.display())
+            }
+            Self::Replaying { checkpoint, events } => write!(
+                f,
+                "{} is missing or unreadable; replaying all {events} events that the segments hold, \
+                 some of which may have been delivered",
+                checkpoint.display()
+            ),
+            Self::CheckpointDamaged(path) => write!(
+                f,
+                "part of {} is unreadable; recently delivered events may be repeated",
+                path.display()
+            ),
+            Self::Trouble(error) => error.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,115 @@
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use queue_index::CheckpointFile;
+use wal_core::{Durability, Environment};
+
+use crate::{Notice, Size, StorageError};
+
+/// Where a [`FileChannel`](crate::FileChannel) lives, and its bounds. Any of these may change
+/// between two openings; a backlog above a new bound is kept.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct FileOptions {
+    /// Where the checkpoint is kept. It may be one of the data directories.
+    pub checkpoint_dir: PathBuf,
+    /// Where segments are kept. Each new one goes to the directory with the most room.
+    pub data_dirs: Vec<PathBuf>,
+    /// The most events that it holds. Default 1,000,000.
+    pub capacity: u64,
+    /// The most events in one put or take. Default 10,000.
+    pub max_batch_events: usize,
+    /// The size of each segment file, which also bounds one put. Default 64 MiB.
+    pub segment_bytes: u64,
+    /// The most that segments and the checkpoint may take together. Default unlimited.
+    pub max_disk_bytes: u64,
+    /// It grows past two segments only while this much of the disk stays free. Default 0.
+    pub min_free_bytes: u64,
+    /// Default: every put is synced before it is acknowledged.
+    pub durability: Durability,
+    /// How soon a take's commit is synced; with zero, the commit waits for it. Default 1 second.
+    pub ack_sync_interval: Duration,
+    /// How long a permit or a take may be held. Default 5 minutes.
+    pub lease_timeout: Duration,
+    /// Default: the real file system, clock and threads.
+    pub environment: Environment,
+    pub(super) listener: Arc<dyn Fn(&Notice) + Send + Sync>,
+}
+
+impl FileOptions {
+    /// The size of the checkpoint file.
+    pub const CHECKPOINT_BYTES: u64 = CheckpointFile::BYTES;
+
+    /// The defaults, for a channel kept in one directory.
+    pub fn new(directory: impl AsRef<Path>) -> Self {
+        Self {
+            checkpoint_dir: directory.as_ref().to_owned(),
+            data_dirs: vec![directory.as_ref().to_owned()],
+            capacity: 1_000_000,
+            max_batch_events: 10_000,
+            segment_bytes: 64 << 20,
+            max_disk_bytes: u64::MAX,
+            min_free_bytes: 0,
+            durability: Durability::EveryCommit,
+            ack_sync_interval: Duration::from_secs(1),
+            lease_timeout: Duration::from_secs(300),
+            environment: Environment::default(),
+            listener: Arc::new(|_| {}),
+        }
+    }
+
+    /// Has `listener` told of every loss, repair and background failure, so that it can log
+    /// them. It is called on any thread, and must not use the channel.
+    pub fn on_notice(&mut self, listener: impl Fn(&Notice) + Send + Sync + 'static) {
+        self.listener = Arc::new(listener);
+    }
+
+    /// What [`Channel::max_batch`](crate::Channel::max_batch) will be.
+    pub fn max_batch(&self) -> Size {
+        let events = self.max_batch_events.min(self.capacity.try_into().unwrap_or(usize::MAX));
+        Size { events, bytes: self.log().max_transaction_bytes() }
+    }
+
+    /// The checkpoint file.
+    pub fn checkpoint_path(&self) -> PathBuf {
+        self.checkpoint_dir.join("queue.checkpoint")
+    }
+
+    pub(super) fn log(&self) -> wal_core::Options {
+        let mut log = wal_core::Options::new("");
+        log.directories.clone_from(&self.data_dirs);
+        log.segment_bytes = self.segment_bytes;
+        log.max_bytes = self.max_disk_bytes.saturating_sub(Self::CHECKPOINT_BYTES);
+        log.min_free_bytes = self.min_free_bytes;
+        log.durability = self.durability;
+        log.content_tag = crate::event::ENCODING;
+        log.environment = self.environment.clone();
+        log
+    }
+
+    pub(super) fn validate(&self) -> Result<(), StorageError> {
+        let least = self.segment_bytes.saturating_mul(2).saturating_add(Self::CHECKPOINT_BYTES);
+        if self.max_disk_bytes < least {
+            return Err(StorageError::Invalid(format!(
+                "a disk limit of {} bytes is less than two segments and the checkpoint, {least} bytes",
+                self.max_disk_bytes
+            )));
+        }
+        crate::parts::validate(self.max_batch(), self.lease_timeout)
+    }
+}
+
+impl fmt::Debug for FileOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FileOptions")
+            .field("checkpoint_dir", &self.checkpoint_dir)
+            .field("capacity", &self.capacity)
+            .field("max_batch_events", &self.max_batch_events)
+            .field("ack_sync_interval", &self.ack_sync_interval)
+            .field("lease_timeout", &self.lease_timeout)
+            .field("log", &self.log())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,198 @@
+//! Fetches leased events, from the cache of recent puts or from the segments.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use queue_index::{LeaseId, Run, State as Pending};
+use wal_core::{Cursor, Damage, Entry, Position};
+
+use super::tier::{DiskLease, Shared};
+use super::{Loss, LossCause, Notice};
+use crate::parts::{Shelf, Shelves};
+use crate::{Batch, Size, StorageError};
+
+/// Frames just read are kept up to this size, for takers that lease in one order and read in
+/// another.
+const RECENT_BYTES: u64 = 2 << 20;
+
+#[derive(Default)]
+pub(super) struct Reader {
+    cursor: Option<Cursor>,
+    recent: Shelves,
+}
+
+impl Reader {
+    /// An open descriptor would keep a deleted file's space.
+    pub(super) fn close_if_in(&mut self, files: &[u64]) {
+        if self.cursor.as_ref().is_some_and(|cursor| files.contains(&cursor.position().file)) {
+            *self = Self::default();
+        }
+    }
+}
+
+/// The next piece of a take.
+#[derive(Clone)]
+struct Wanted {
+    numbers: Range<u64>,
+    bytes: u64,
+    at_least_one: bool,
+}
+
+impl Wanted {
+    fn cut(&self, shelf: &mut Shelf) -> Fetched {
+        Fetched::Events(shelf.cut(self.numbers.clone(), self.bytes, self.at_least_one))
+    }
+}
+
+enum Fetched {
+    /// Empty if the next event is over the limit.
+    Events(Batch),
+    /// The events below this number cannot be had.
+    Skip(u64),
+}
+
+impl Shared {
+    pub(super) fn read(
+        &self,
+        lease: &mut DiskLease,
+        limits: Size,
+    ) -> Result<Vec<Batch>, StorageError> {
+        let mut batches = Vec::new();
+        let mut bytes = limits.bytes;
+        for run in &lease.runs {
+            let mut numbers = run.numbers();
+            while !numbers.is_empty() {
+                let wanted =
+                    Wanted { numbers: numbers.clone(), bytes, at_least_one: batches.is_empty() };
+                match self.fetch(lease.id, run, &wanted)? {
+                    Fetched::Skip(until) => numbers.start = until,
+                    Fetched::Events(batch) if batch.is_empty() => {
+                        self.ledger.state.lock().index.give_back(lease.id, numbers.start..u64::MAX);
+                        return Ok(batches);
+                    }
+                    Fetched::Events(batch) => {
+                        let end = numbers.start + batch.len() as u64;
+                        lease.numbers.push(std::mem::replace(&mut numbers.start, end)..end);
+                        bytes = bytes.saturating_sub(batch.size().bytes);
+                        batches.push(batch);
+                    }
+                }
+            }
+        }
+        Ok(batches)
+    }
+
+    fn fetch(&self, lease: LeaseId, run: &Run, wanted: &Wanted) -> Result<Fetched, StorageError> {
+        let next = wanted.numbers.start;
+        let start = {
+            let mut state = self.ledger.state.lock();
+            if let Some((shelf, offset)) = state.cache.holding(next) {
+                let frame = Position { file: run.file, offset, record: shelf.numbers().start };
+                let fetched = wanted.cut(shelf);
+                state.note_landmark(frame);
+                return Ok(fetched);
+            }
+            state.start_for(run, next)
+        };
+
+        let Reader { cursor, recent } = &mut *self.reader.lock();
+        if let Some((shelf, _)) = recent.holding(next) {
+            return Ok(wanted.cut(shelf));
+        }
+        // The lease may have expired, and others have drained and released the file.
+        let Some(segment) = self.log.segment(run.file) else {
+            return Ok(Fetched::Skip(wanted.numbers.end));
+        };
+        let is_near =
+            |at: Position| at.file == run.file && at.record <= next && at.offset >= start.offset;
+        let mut open = match cursor.take().filter(|cursor| is_near(cursor.position())) {
+            Some(open) => open,
+            None => {
+                *recent = Shelves::default();
+                self.log.read(&segment, start)?
+            }
+        };
+        open.follow(&segment);
+
+        // A failed read drops the cursor, so that the next attempt opens the file afresh.
+        let fetched = loop {
+            match open.next().transpose()? {
+                Some(Entry::Frame(frame)) => {
+                    self.ledger.state.lock().note_landmark(frame.position);
+                    let mut shelf =
+                        Shelf::new(frame.position.record, Batch(frame.records), frame.unix_millis);
+                    let fetched = shelf.numbers().contains(&next).then(|| wanted.cut(&mut shelf));
+                    recent.forget_while(|_, bytes| bytes > RECENT_BYTES);
+                    recent.insert(shelf, frame.position.offset);
+                    if let Some(fetched) = fetched {
+                        break fetched;
+                    }
+                }
+                Some(Entry::Damage(damage)) if damage.records.end > next => {
+                    break Fetched::Skip(self.write_off(lease, next, damage));
+                }
+                Some(Entry::Damage(_)) => {}
+                None => break Fetched::Skip(wanted.numbers.end),
+            }
+        };
+        *cursor = Some(open);
+        Ok(fetched)
+    }
+
+    /// Counts and reports the damaged events from `first` on, and returns where they end. Those
+    /// that the cache or another taker may have a good copy of are left alone.
+    fn write_off(&self, lease: LeaseId, first: u64, damage: Damage) -> u64 {
+        let mut state = self.ledger.state.lock();
+        let cached = state.cache.first_after(first + 1).unwrap_or(u64::MAX);
+        let end = damage.records.end.min(cached);
+        let mut lost = state.index.pending(first..end);
+        lost.retain(|(_, pending)| [Pending::Ready, Pending::Leased(lease)].contains(pending));
+        let (Some((oldest, _)), Some((newest, _))) = (lost.first(), lost.last()) else {
+            return end;
+        };
+        let numbers = oldest.first..newest.numbers().end;
+        let events =
+            lost.iter().map(|(run, _)| self.ledger.finish(&mut state, run.numbers())).sum();
+        state.counters.lost += events;
+        let possibly_delivered = state.doubtful;
+        drop(state);
+
+        // The keeper cannot release the file meanwhile: that takes the reader's lock.
+        let trouble = |error| self.ledger.notify(&Notice::Trouble(error));
+        let copy = self.log.keep_aside(&damage).map_err(trouble).unwrap_or_default();
+        let cause = LossCause::Damaged { damage, copy };
+        self.ledger.notify(&Notice::Lost(Loss { events, numbers, possibly_delivered, cause }));
+        end
+    }
+
+    /// The age of the event that starts this run.
+    pub(super) fn age_of(&self, run: &Run) -> Option<Duration> {
+        let mut state = self.ledger.state.lock();
+        let cached =
+            state.cache.holding(run.first).map(|(shelf, _)| (shelf.numbers(), shelf.unix_millis));
+        let remembered = state.oldest.clone().filter(|(numbers, _)| numbers.contains(&run.first));
+        let start = state.start_for(run, run.first);
+        drop(state);
+
+        let found = cached.or(remembered).or_else(|| self.commit_time_at(start));
+        let mut state = self.ledger.state.lock();
+        // While the disk cannot be read, the last time found errs on the old side.
+        state.oldest = found.or(state.oldest.take());
+        state.oldest.as_ref().map(|(_, unix_millis)| self.ledger.hub.scheduler.age_of(*unix_millis))
+    }
+
+    /// Uses a cursor of its own, so that a monitor never disturbs or waits for a taker.
+    fn commit_time_at(&self, start: Position) -> Option<(Range<u64>, u64)> {
+        let segment = self.log.segment(start.file)?;
+        match self.log.read(&segment, start).ok()?.next()?.ok()? {
+            Entry::Frame(frame) => {
+                self.ledger.state.lock().note_landmark(frame.position);
+                let first = frame.position.record;
+                Some((first..first + frame.records.len() as u64, frame.unix_millis))
+            }
+            Entry::Damage(damage) => {
+                Some((damage.records, damage.after_unix_millis.or(damage.before_unix_millis)?))
+            }
+        }
+    }
+}

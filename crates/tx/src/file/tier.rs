@@ -1,0 +1,267 @@
+//! The log, its index and its checkpoint: all of a file channel, and the back of a hybrid.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use queue_index::{CheckpointFile, Counts, LeaseId, PutId, Run};
+use wal_core::task::{Bell, Mutex, Worker};
+use wal_core::{Committed, Log, Reservation};
+
+use super::ledger::{Ledger, State};
+use super::reader::Reader;
+use super::rebuild::rebuild;
+use super::{FileOptions, Notice};
+use crate::parts::{Hub, Outcome, Settled};
+use crate::{Batch, Bound, CommitError, PutError, SaveError, Size, Stats, StorageError, TakeError};
+
+/// The most that batches on their way to the disk may hold in memory, unless one is alone.
+pub const MAX_WRITING_BYTES: u64 = 64 << 20;
+
+/// What becomes of appended events.
+#[derive(Clone, Copy, Debug)]
+pub enum Admission {
+    /// They take this put's room, and are ready.
+    Put(PutId),
+    /// They are a copy of events in memory, and wait for [`DiskTier::hand_over`].
+    Held,
+}
+
+#[derive(Debug)]
+#[doc(hidden)]
+pub struct DiskLease {
+    pub id: LeaseId,
+    pub(super) runs: Vec<Run>,
+    /// The events that have been read.
+    pub numbers: Vec<Range<u64>>,
+}
+
+pub(super) struct Shared {
+    pub ledger: Arc<Ledger>,
+    pub log: Log,
+    pub checkpoint: CheckpointFile,
+    pub reader: Mutex<Reader>,
+}
+
+#[doc(hidden)]
+pub struct DiskTier {
+    pub(super) shared: Arc<Shared>,
+    keeper: Mutex<Option<Worker>>,
+}
+
+#[doc(hidden)]
+impl DiskTier {
+    pub fn open(options: &FileOptions, hub: &Arc<Hub>) -> Result<Self, StorageError> {
+        Self::open_with(options, hub, false)
+    }
+
+    /// With `write_off`, a missing directory's events count as lost instead of stopping it.
+    pub(super) fn open_with(
+        options: &FileOptions,
+        hub: &Arc<Hub>,
+        write_off: bool,
+    ) -> Result<Self, StorageError> {
+        options.validate()?;
+        let (checkpoint, stored) =
+            CheckpointFile::open(&options.environment, &options.checkpoint_path())?;
+        let recovery = Log::recover(&options.log(), stored.checkpoint.as_ref().map(|c| c.log))?;
+        let rebuilt = rebuild(options, &stored, recovery.survey());
+        if let Some(error) = recovery.survey().missing_directory().filter(|_| !write_off) {
+            let unlisted =
+                matches!(&error, StorageError::DirectoryMissing { empty, .. } if empty.is_empty());
+            if !(unlisted && rebuilt.losses.is_empty()) {
+                return Err(error);
+            }
+        }
+
+        let lost = rebuilt.losses.iter().map(|loss| loss.events).sum();
+        let recovered = rebuilt.index.counts().depth() + lost;
+        let state = State {
+            index: rebuilt.index,
+            synced: recovery.survey().end,
+            doubtful: rebuilt.doubtful,
+            counters: Stats { recovered, lost, ..Stats::default() },
+            lost_before: stored.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.lost),
+            dropped: stored.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.dropped),
+            ..State::default()
+        };
+        let (keeper, state) = (Bell::new(&hub.scheduler), Mutex::new(state));
+        let ledger =
+            Arc::new(Ledger { options: options.clone(), hub: Arc::clone(hub), keeper, state });
+        let observer = Arc::clone(&ledger);
+        let log = recovery
+            .accept_missing_directory()
+            .resume_observed(Box::new(move |c| observer.observe(c)))?;
+
+        // Told before the checkpoint records them as done, so that no crash hides a loss.
+        for notice in
+            rebuilt.notices.into_iter().chain(rebuilt.losses.into_iter().map(Notice::Lost))
+        {
+            ledger.notify(&notice);
+        }
+        let shared = Arc::new(Shared { ledger, log, checkpoint, reader: Mutex::default() });
+        match shared.sync_and_release() {
+            // An existing channel drains without a checkpoint; a new one should not start so.
+            Err(error) if shared.ledger.state.lock().synced.file == 0 => return Err(error),
+            Err(error) => shared.ledger.notify(&Notice::Trouble(error)),
+            Ok(()) => {}
+        }
+        let own = Arc::clone(&shared);
+        let keeper = Worker::spawn("checkpoint", &shared.ledger.keeper, move || own.keep())?;
+        Ok(Self { shared, keeper: Mutex::new(Some(keeper)) })
+    }
+
+    pub(super) fn state(&self) -> wal_core::task::MutexGuard<'_, State> {
+        self.shared.ledger.state.lock()
+    }
+
+    /// Claims room in the log's files.
+    pub fn reserve(&self, bytes: u64) -> Result<Reservation, PutError> {
+        self.shared.log.try_reserve(bytes).map_err(|error| match error {
+            StorageError::NoRoom(shortage) => PutError::Full(Bound::Disk(shortage)),
+            error => error.into(),
+        })
+    }
+
+    /// Queues a batch and returns its numbers. Unless that fails, `then` gets the outcome once
+    /// the index has it, with no lock held.
+    pub fn append(
+        &self,
+        reservation: Reservation,
+        (batch, unix_millis): (Batch, u64),
+        admission: Admission,
+        then: impl FnOnce(Outcome) + Send + 'static,
+    ) -> Result<Range<u64>, StorageError> {
+        let (ledger, records) = (Arc::clone(&self.shared.ledger), batch.0.clone());
+        let completion = move |numbers, outcome: Result<Committed, StorageError>| {
+            ledger.admit(admission, numbers, (batch, unix_millis), &outcome);
+            then(outcome.map(|committed| committed.sync).map_err(PutError::from));
+        };
+        self.shared.log.append_with(reservation, records, unix_millis, Box::new(completion))
+    }
+
+    /// Starts writing what is queued; on this thread if `here`, which then must hold no lock.
+    pub fn flush(&self, here: bool) {
+        self.shared.log.flush(here);
+    }
+
+    /// Waits until all that is queued has its outcome, and is synced.
+    pub fn sync(&self) -> Result<(), StorageError> {
+        self.shared.log.sync()
+    }
+
+    /// Makes held events the disk tier's own: ready, or if `leased`, under a lease that lasts
+    /// until it is ended.
+    pub fn hand_over(&self, numbers: Range<u64>, leased: bool) -> Option<LeaseId> {
+        let index = &mut self.state().index;
+        index.unhold(numbers.clone());
+        leased.then(|| index.lease_range(numbers, None).0)
+    }
+
+    pub fn lease(&self, limits: Size, deadline: Instant) -> Option<DiskLease> {
+        let (id, runs) = self.state().index.lease(limits.events as u64, deadline)?;
+        Some(DiskLease { id, runs, numbers: Vec::new() })
+    }
+
+    pub fn read(&self, lease: &mut DiskLease, limits: Size) -> Result<Vec<Batch>, TakeError> {
+        let read = self.shared.read(lease, limits);
+        Ok(read.inspect_err(|_| self.state().counters.read_errors += 1)?)
+    }
+
+    pub fn renew(&self, id: LeaseId, deadline: Instant) -> bool {
+        self.state().index.renew(id, deadline)
+    }
+
+    /// Marks events done and ends leases. Returns how many events were in the channel.
+    /// [`record`](Self::record) must follow, if any numbers were given.
+    pub fn settle(&self, done: impl IntoIterator<Item = Range<u64>>, leases: &[LeaseId]) -> u64 {
+        let state = &mut *self.state();
+        let finished =
+            done.into_iter().map(|numbers| self.shared.ledger.finish(state, numbers)).sum();
+        state.counters.taken += finished;
+        leases.iter().for_each(|&id| state.index.end_lease(id));
+        finished
+    }
+
+    /// Puts what is done in the checkpoint. The caller must hold no lock.
+    pub fn record(&self) -> Settled {
+        let ledger = &self.shared.ledger;
+        if !ledger.options.ack_sync_interval.is_zero() {
+            return self.shared.write_checkpoint().map(|()| None).map_err(CommitError::Checkpoint);
+        }
+        let mut state = self.state();
+        if state.closed {
+            return Err(CommitError::Closed);
+        }
+        ledger.sync_checkpoint_within(&mut state, std::time::Duration::ZERO);
+        Ok(Some(state.next_sync.get_or_insert_default().clone()))
+    }
+
+    /// Ends what has expired, and returns the next deadline.
+    pub fn expire(&self, now: Instant) -> Option<Instant> {
+        let mut state = self.state();
+        let expired = state.index.expire(now);
+        state.counters.expired_leases += expired.leases.len() as u64;
+        expired.puts.into_iter().for_each(|id| state.unclaim(id));
+        state.index.next_deadline()
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.state().index.counts()
+    }
+
+    /// How many separate ranges the checkpoint has to keep.
+    pub fn done_ranges(&self) -> usize {
+        self.state().index.done().iter().len()
+    }
+
+    /// All but the age, which may take I/O. Held events are left out.
+    pub fn stats(&self) -> Stats {
+        let (state, usage) = (self.state(), self.shared.log.usage());
+        let counts = state.index.counts();
+        Stats {
+            depth: counts.ready + counts.leased,
+            capacity: self.shared.ledger.options.capacity,
+            disk_events: counts.ready + counts.leased,
+            disk_bytes: usage.bytes + FileOptions::CHECKPOINT_BYTES,
+            inflight_puts: counts.putting,
+            inflight_takes: counts.leased,
+            syncs: usage.syncs,
+            ..state.counters.clone()
+        }
+    }
+
+    pub fn oldest_age(&self) -> Option<std::time::Duration> {
+        let oldest = self.state().index.oldest()?;
+        self.shared.age_of(&oldest)
+    }
+
+    pub fn close(&self) -> Result<(), SaveError> {
+        let Some(keeper) = self.keeper.lock().take() else { return Ok(()) };
+        let shared = &self.shared;
+        let appended = shared.log.finish_appending();
+        drop(keeper);
+        self.state().closed = true;
+        let recorded = shared.sync_and_release();
+        *shared.reader.lock() = Reader::default();
+        let closed = shared.log.close();
+        shared.checkpoint.close();
+        // Reservations point to the log, whose observer points here.
+        self.state().claims.clear();
+        appended.and(closed)?;
+        recorded.map_err(SaveError::Checkpoint)
+    }
+}
+
+impl Drop for DiskTier {
+    fn drop(&mut self) {
+        let _ = self.close();
+    }
+}
+
+impl fmt::Debug for DiskTier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.shared.log.fmt(f)
+    }
+}

@@ -1,0 +1,55 @@
+//! Bounded, transactional event channels: a [`MemoryChannel`] and a [`FileChannel`].
+//!
+//! - A put is all or nothing. Once a file channel acknowledges it, it is delivered at least
+//!   once, through a killed process or a power loss.
+//! - One taker with one take open sees events in commit order, across rollbacks and restarts.
+//! - A channel is bounded in events and in bytes. At a bound, putters wait; nothing is dropped.
+//! - With no free disk, a file channel still opens, drains, and reuses its files.
+//! - A permit or take that is dropped rolls back, and one that is leaked or hangs expires.
+//! - Damage costs only the events in the damaged frames, and is reported and counted.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tx::{BatchBuilder, Channel, FileChannel, FileOptions, Size};
+//!
+//! # let dir = tempfile::tempdir()?;
+//! let mut options = FileOptions::new(dir.path());
+//! options.segment_bytes = 1 << 20;
+//! let channel = FileChannel::open(&options)?;
+//!
+//! let mut batch = BatchBuilder::default();
+//! batch.push([("account", "42")], b"paid 10.00");
+//! channel.put(batch.finish(), Duration::from_secs(3))?; // Synced when this returns.
+//!
+//! let take = channel.take(Size::events(100), Duration::from_secs(1))?;
+//! let event = take.events().next().expect("one event waits");
+//! assert_eq!((event.header("account"), event.body()), (Some("42"), &b"paid 10.00"[..]));
+//! take.commit()?; // An early return or a panic would have rolled it back.
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! [`Channel::put`] is three steps that can be taken apart, to keep several batches in flight:
+//! [`reserve`](Channel::reserve), [`Permit::put`] and [`Receipt::acknowledged`].
+
+mod batch;
+mod channel;
+mod error;
+mod event;
+mod fan_out;
+mod file;
+mod memory;
+#[doc(hidden)]
+pub mod parts;
+mod put;
+mod take;
+
+pub use batch::{Batch, BatchBuilder, Size};
+pub use channel::{Channel, Stats};
+pub use error::{Bound, CommitError, PutError, SaveError, TakeError};
+pub use event::{Event, Headers};
+pub use fan_out::{FanOut, FanOutError, Receipts};
+pub use file::{FileChannel, FileOptions, Loss, LossCause, Notice};
+pub use memory::{MemoryChannel, MemoryOptions};
+pub use put::{Permit, Receipt, Reserving};
+pub use take::{Take, Taking};
+pub use wal_core::{Durability, Environment, Error as StorageError, Shortage};

@@ -1,0 +1,120 @@
+//! Batches in memory with their index: all of a memory channel, and the front of a hybrid.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Instant;
+
+use queue_index::{Index, PutId, Run};
+
+use super::{MemoryLease, Shelf};
+use crate::{Batch, BatchBuilder, Size};
+
+/// A batch with events that are not done, and what its channel keeps beside it.
+#[derive(Debug)]
+pub struct Entry<T> {
+    shelf: Shelf,
+    /// How many of its events are not done.
+    pub pending: u64,
+    pub extra: T,
+}
+
+impl<T> Entry<T> {
+    pub fn numbers(&self) -> Range<u64> {
+        self.shelf.numbers()
+    }
+
+    /// The size of the whole batch, whose buffer is kept until all of it is done.
+    pub fn size(&self) -> Size {
+        self.shelf.batch.size()
+    }
+
+    pub fn unix_millis(&self) -> u64 {
+        self.shelf.unix_millis
+    }
+
+    /// These events of it as one batch.
+    pub fn gather(&mut self, pieces: &[Range<u64>]) -> Batch {
+        if let [only] = pieces {
+            return self.shelf.cut(only.clone(), u64::MAX, false);
+        }
+        let mut builder = BatchBuilder::default();
+        pieces
+            .iter()
+            .for_each(|piece| builder.push_batch(&self.shelf.cut(piece.clone(), u64::MAX, false)));
+        builder.finish()
+    }
+}
+
+#[derive(Debug)]
+pub struct MemoryTier<T> {
+    pub index: Index,
+    /// By the number of their first event.
+    pub entries: BTreeMap<u64, Entry<T>>,
+    next_number: u64,
+}
+
+impl<T> MemoryTier<T> {
+    pub fn new(capacity: u64) -> Self {
+        Self { index: Index::new(capacity), entries: BTreeMap::new(), next_number: 0 }
+    }
+
+    /// Makes a batch ready, and returns the number of its first event.
+    pub fn put(&mut self, id: PutId, batch: Batch, unix_millis: u64, extra: T) -> u64 {
+        let (first, count) = (self.next_number, batch.len() as u64);
+        self.next_number += count;
+        self.index.commit_put(id, Run { file: 0, offset: 0, first, count });
+        let shelf = Shelf::new(first, batch, unix_millis);
+        self.entries.insert(first, Entry { shelf, pending: count, extra });
+        first
+    }
+
+    pub fn holding(&mut self, number: u64) -> Option<&mut Entry<T>> {
+        let entry = self.entries.range_mut(..=number).next_back()?.1;
+        entry.numbers().contains(&number).then_some(entry)
+    }
+
+    /// With `at_least_one`, the first event is leased even if it is over the byte limit.
+    pub fn lease(
+        &mut self,
+        limits: Size,
+        at_least_one: bool,
+        deadline: Instant,
+    ) -> Option<MemoryLease> {
+        let (id, runs) = self.index.lease(limits.events as u64, deadline)?;
+        let mut lease = MemoryLease { id, numbers: Vec::new(), batches: Vec::new() };
+        let mut bytes = limits.bytes;
+        for mut wanted in runs.iter().map(Run::numbers) {
+            while !wanted.is_empty() {
+                let entry = self.holding(wanted.start).expect("an event that is not done is kept");
+                let batch = entry.shelf.cut(
+                    wanted.clone(),
+                    bytes,
+                    at_least_one && lease.batches.is_empty(),
+                );
+                if batch.is_empty() {
+                    self.index.give_back(id, wanted.start..u64::MAX);
+                    return Some(lease);
+                }
+                let end = wanted.start + batch.len() as u64;
+                bytes = bytes.saturating_sub(batch.size().bytes);
+                lease.numbers.push(std::mem::replace(&mut wanted.start, end)..end);
+                lease.batches.push(batch);
+            }
+        }
+        Some(lease)
+    }
+
+    /// Marks events of one batch done. Returns how many were not yet, and the batch if it has
+    /// none left.
+    pub fn finish(&mut self, numbers: Range<u64>) -> (u64, Option<Entry<T>>) {
+        let finished = self.index.finish(numbers.clone());
+        let Some(entry) = self.holding(numbers.start) else { return (finished, None) };
+        entry.pending -= finished;
+        let emptied = Some(entry.numbers().start).filter(|_| entry.pending == 0);
+        (finished, emptied.and_then(|first| self.entries.remove(&first)))
+    }
+
+    pub fn oldest_unix_millis(&self) -> Option<u64> {
+        self.entries.values().next().map(Entry::unix_millis)
+    }
+}

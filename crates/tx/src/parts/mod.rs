@@ -1,0 +1,105 @@
+//! What channels are made of, shared with the `hybrid` crate. Not a stable interface.
+//!
+//! A [`Front`] does the waiting and owns the handles; a [`Store`] behind it holds the events.
+//! Locks are taken in the order line, store, disk tier, log, so [`Hub::serve`] must be called
+//! with none of them held.
+
+mod front;
+mod line;
+mod memory_tier;
+mod shelf;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use front::{Front, Hub};
+pub(crate) use front::{Leased, PutSide, validate};
+pub(crate) use line::Turn;
+pub use memory_tier::{Entry, MemoryTier};
+use queue_index::{LeaseId, PutId};
+pub(crate) use shelf::{Shelf, Shelves};
+use wal_core::task::Signal;
+
+pub use crate::file::tier::{Admission, DiskLease, DiskTier, MAX_WRITING_BYTES};
+use crate::{
+    Batch, CommitError, PutError, Receipt, SaveError, Size, Stats, StorageError, TakeError,
+};
+
+/// The outcome of a sync that has yet to happen.
+pub type PendingSync = Signal<Result<(), StorageError>>;
+/// How a put ended: failed, safe, or written and safe after a sync.
+pub type Outcome = Result<Option<PendingSync>, PutError>;
+/// How a take's commit ended: failed, recorded, or recorded after a sync.
+pub type Settled = Result<Option<PendingSync>, CommitError>;
+
+/// Who waits for a receipt.
+#[derive(Clone, Copy, Debug)]
+pub struct Wait {
+    /// It waits for the acknowledgement, not merely for safety.
+    pub client: bool,
+    /// It is a thread with nothing better to do than the write itself.
+    pub blocking: bool,
+}
+
+pub trait Urge: Send + Sync {
+    fn urge(self: Arc<Self>, number: u64, wait: Wait);
+}
+
+/// Holds a channel's events. Only `read`, `settle`, `stats`, `save` and `close` may do I/O.
+pub trait Store: Send + Sync + 'static {
+    type Lease: Send + Sync;
+
+    /// [`PutError::Full`] makes the caller wait for the next [`Hub::serve`].
+    fn claim(self: &Arc<Self>, size: Size, deadline: Instant) -> Result<PutId, PutError>;
+    fn unclaim(&self, id: PutId);
+    fn put(self: &Arc<Self>, id: PutId, batch: Batch) -> Result<Receipt, PutError>;
+
+    fn lease(&self, limits: Size, deadline: Instant) -> Option<Self::Lease>;
+    /// Fetches the leased events, giving back those beyond the limits. May find none intact.
+    fn read(&self, lease: &mut Self::Lease, limits: Size) -> Result<Vec<Batch>, TakeError>;
+    fn renew(&self, lease: &Self::Lease, deadline: Instant) -> bool;
+    /// Ends the lease, with the events at these indexes done.
+    fn settle(&self, lease: Self::Lease, delivered: &[Range<usize>]) -> Settled;
+
+    /// Does what has fallen due, and returns when to come back.
+    fn tick(self: &Arc<Self>, now: Instant) -> Option<Instant>;
+    fn stats(&self) -> Stats;
+    fn save(self: &Arc<Self>) -> Result<(), SaveError>;
+    fn close(self: &Arc<Self>) -> Result<(), SaveError>;
+}
+
+/// A lease on a memory tier: its events, in pieces that each come from one batch.
+#[derive(Debug)]
+pub struct MemoryLease {
+    pub id: LeaseId,
+    pub numbers: Vec<Range<u64>>,
+    pub batches: Vec<Batch>,
+}
+
+/// Turns indexes into a take into event numbers, each with the piece that it lies in.
+pub fn numbers_at(pieces: &[Range<u64>], indexes: &[Range<usize>]) -> Vec<(usize, Range<u64>)> {
+    let mut sorted = indexes.to_vec();
+    sorted.sort_by_key(|range| range.start);
+    let mut found = Vec::new();
+    let (mut from, mut skipped) = (0, 0);
+    for wanted in sorted {
+        let (start, end) = (wanted.start as u64, wanted.end as u64);
+        let mut base = skipped;
+        for (place, piece) in pieces.iter().enumerate().skip(from) {
+            let next = base + (piece.end - piece.start);
+            if next <= start {
+                (from, skipped) = (place + 1, next);
+            } else if base.max(start) < end {
+                found.push((
+                    place,
+                    piece.start + start.max(base) - base..piece.start + end.min(next) - base,
+                ));
+            } else {
+                break;
+            }
+            base = next;
+        }
+    }
+    found
+}

@@ -1,0 +1,79 @@
+//! Numbered batches kept in memory, from which takes are cut.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::{Batch, Size};
+
+#[derive(Debug)]
+pub(crate) struct Shelf {
+    first: u64,
+    pub batch: Batch,
+    pub unix_millis: u64,
+    /// What follows the last cut, so that taking a batch in pieces walks it once.
+    rest: Option<(u64, Batch)>,
+}
+
+impl Shelf {
+    pub(crate) fn new(first: u64, batch: Batch, unix_millis: u64) -> Self {
+        Self { first, batch, unix_millis, rest: None }
+    }
+
+    pub(crate) fn numbers(&self) -> Range<u64> {
+        self.first..self.first + self.batch.len() as u64
+    }
+
+    /// The events from `wanted.start` on that lie in `wanted` and fit in `bytes`. With
+    /// `at_least_one`, the first is given even if it does not fit.
+    pub(crate) fn cut(&mut self, wanted: Range<u64>, bytes: u64, at_least_one: bool) -> Batch {
+        let earlier = self.rest.take().filter(|(first, _)| *first <= wanted.start);
+        let (first, mut rest) = earlier.unwrap_or_else(|| (self.first, self.batch.clone()));
+        let _ = rest.split_to(Size::events((wanted.start - first) as usize));
+        let mut cut = rest.split_to(Size { events: (wanted.end - wanted.start) as usize, bytes });
+        if cut.is_empty() && at_least_one {
+            cut = rest.split_to(Size::events(1));
+        }
+        self.rest = Some((wanted.start + cut.len() as u64, rest));
+        cut
+    }
+}
+
+/// A cache of shelves that forgets its oldest beyond a number of bytes. Each has the offset of
+/// its frame.
+#[derive(Debug, Default)]
+pub(crate) struct Shelves {
+    by_first: BTreeMap<u64, (Shelf, u64)>,
+    bytes: u64,
+}
+
+/// With a shelf's bookkeeping, so that tiny batches are bounded too.
+fn cost(shelf: &Shelf) -> u64 {
+    shelf.batch.size().bytes + 256
+}
+
+impl Shelves {
+    pub(crate) fn insert(&mut self, shelf: Shelf, offset: u64) {
+        self.bytes += cost(&shelf);
+        if let Some((old, _)) = self.by_first.insert(shelf.first, (shelf, offset)) {
+            self.bytes -= cost(&old);
+        }
+    }
+
+    /// Forgets the oldest shelves for as long as `forget` says so, given the bytes kept.
+    pub(crate) fn forget_while(&mut self, forget: impl Fn(&Shelf, u64) -> bool) {
+        while let Some(oldest) =
+            self.by_first.first_entry().filter(|e| forget(&e.get().0, self.bytes))
+        {
+            self.bytes -= cost(&oldest.remove().0);
+        }
+    }
+
+    pub(crate) fn holding(&mut self, number: u64) -> Option<(&mut Shelf, u64)> {
+        let (shelf, offset) = self.by_first.range_mut(..=number).next_back()?.1;
+        shelf.numbers().contains(&number).then_some((shelf, *offset))
+    }
+
+    pub(crate) fn first_after(&self, number: u64) -> Option<u64> {
+        self.by_first.range(number..).next().map(|(&first, _)| first)
+    }
+}

@@ -1,0 +1,197 @@
+//! The steps of a put: waiting for room, holding it, and learning the outcome.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use queue_index::PutId;
+use wal_core::task::{Scheduler, Signal};
+
+use crate::parts::{Outcome, PutSide, Turn, Urge, Wait};
+use crate::{Batch, PutError, Size};
+
+/// A place in the line for room. Await it or [`wait`](Self::wait); drop it to leave the line.
+#[must_use = "dropping it leaves the line"]
+pub struct Reserving {
+    pub(crate) turn: Turn<Result<Permit, PutError>>,
+    pub(crate) channel: Arc<dyn PutSide>,
+}
+
+impl Reserving {
+    /// Blocks for up to `keep_alive`.
+    ///
+    /// # Errors
+    /// As [`Channel::reserve`](crate::Channel::reserve).
+    pub fn wait(self, keep_alive: Duration) -> Result<Permit, PutError> {
+        let deadline = self.channel.scheduler().after(keep_alive);
+        self.wait_until(deadline)
+    }
+
+    pub(crate) fn wait_until(mut self, deadline: Instant) -> Result<Permit, PutError> {
+        let outcome = self.channel.scheduler().block_until(&mut self.turn, Some(deadline));
+        outcome.unwrap_or_else(|| Err(self.give_up()))
+    }
+
+    /// Leaves the line, and gives the [`PutError::Full`] that says what it was waiting for.
+    pub fn give_up(self) -> PutError {
+        PutError::Full(self.channel.last_bound())
+    }
+}
+
+impl Future for Reserving {
+    type Output = Result<Permit, PutError>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.turn).poll(context)
+    }
+}
+
+/// Room for one batch. Dropping it, or holding it past the lease timeout, frees the room.
+#[must_use = "dropping a permit gives its room back"]
+pub struct Permit {
+    pub(crate) channel: Arc<dyn PutSide>,
+    pub(crate) id: Option<PutId>,
+    pub(crate) size: Size,
+}
+
+impl Permit {
+    /// Hands the batch to the channel, all of it or none. Never waits.
+    ///
+    /// # Errors
+    /// [`PutError::TooLarge`] if the batch exceeds what was reserved, [`PutError::Expired`],
+    /// [`PutError::Closed`], or [`PutError::Storage`] just after a failed write.
+    pub fn put(mut self, batch: Batch) -> Result<Receipt, PutError> {
+        if !batch.size().fits(self.size) {
+            return Err(PutError::TooLarge { size: batch.size(), limit: self.size });
+        }
+        match self.id.take_if(|_| !batch.is_empty()) {
+            Some(id) => Arc::clone(&self.channel).put(id, batch),
+            None => {
+                let safe = Signal::default();
+                safe.set(Ok(None));
+                Ok(Receipt::new(self.channel.scheduler(), None, safe))
+            }
+        }
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.id.take().inspect(|&id| self.channel.unclaim(id));
+    }
+}
+
+/// The outcome of a put. The batch goes its way whether or not anyone waits.
+#[derive(Clone)]
+pub struct Receipt {
+    scheduler: Scheduler,
+    /// `None` if the batch was acknowledged on being accepted.
+    acknowledged: Option<Signal<Outcome>>,
+    safe: Signal<Outcome>,
+    urge: Option<(Arc<dyn Urge>, u64)>,
+}
+
+impl Receipt {
+    #[doc(hidden)]
+    pub fn new(
+        scheduler: &Scheduler,
+        acknowledged: Option<Signal<Outcome>>,
+        safe: Signal<Outcome>,
+    ) -> Self {
+        Self { scheduler: scheduler.clone(), acknowledged, safe, urge: None }
+    }
+
+    /// Has `urge` told, with `number`, whenever someone starts to wait.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn urging(self, urge: Arc<dyn Urge>, number: u64) -> Self {
+        Self { urge: Some((urge, number)), ..self }
+    }
+
+    /// Waits until a client may be told yes. A memory channel says so at once; a channel with a
+    /// disk does when the batch is safe, and writes it out for that.
+    ///
+    /// # Errors
+    /// If the batch could not be stored. It may still be delivered, whole.
+    pub fn acknowledged(&self) -> Result<(), PutError> {
+        self.scheduler.block_on(self.acknowledgement(true))
+    }
+
+    /// The awaitable [`acknowledged`](Self::acknowledged). The writing starts with this call.
+    pub fn acknowledged_async(&self) -> impl Future<Output = Result<(), PutError>> + use<> {
+        self.acknowledgement(false)
+    }
+
+    /// Waits until the batch is synced to disk or wholly delivered. It forces nothing out of a
+    /// memory tier. A source that can replay moves its position only over safe receipts.
+    ///
+    /// # Errors
+    /// If the batch could not be stored, or the channel was closed first.
+    pub fn safe(&self) -> Result<(), PutError> {
+        self.scheduler.block_on(self.safety(true))
+    }
+
+    /// The awaitable [`safe`](Self::safe).
+    pub fn safe_async(&self) -> impl Future<Output = Result<(), PutError>> + use<> {
+        self.safety(false)
+    }
+
+    /// What [`safe`](Self::safe) would return, or `None` if it would wait.
+    pub fn try_safe(&self) -> Option<Result<(), PutError>> {
+        match self.safe.get()? {
+            Ok(Some(sync)) => Some(sync.get()?.map_err(PutError::from)),
+            outcome => Some(outcome.map(drop)),
+        }
+    }
+
+    fn urge(&self, signal: &Signal<Outcome>, wait: Wait) {
+        if let Some((urge, number)) = self.urge.as_ref().filter(|_| signal.get().is_none()) {
+            Arc::clone(urge).urge(*number, wait);
+        }
+    }
+
+    fn acknowledgement(
+        &self,
+        blocking: bool,
+    ) -> impl Future<Output = Result<(), PutError>> + use<> {
+        let signal = self.acknowledged.clone();
+        signal.as_ref().inspect(|signal| self.urge(signal, Wait { client: true, blocking }));
+        async move {
+            match signal {
+                Some(signal) => signal.wait().await.map(drop),
+                None => Ok(()),
+            }
+        }
+    }
+
+    fn safety(&self, blocking: bool) -> impl Future<Output = Result<(), PutError>> + use<> {
+        let signal = self.safe.clone();
+        self.urge(&signal, Wait { client: false, blocking });
+        async move {
+            match signal.wait().await? {
+                Some(sync) => Ok(sync.wait().await?),
+                None => Ok(()),
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Reserving {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reserving").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Permit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Permit").field("size", &self.size).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Receipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receipt").field("safe", &self.try_safe()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,140 @@
+//! The steps of a take: waiting for events, holding them, and settling them.
+
+use std::fmt;
+use std::ops::Range;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use wal_core::task::Scheduler;
+
+use crate::parts::{Leased, Settled};
+use crate::{Batch, CommitError, Event, TakeError};
+
+/// A place in the line for events. Await it or [`wait`](Self::wait); drop it to leave the line.
+#[must_use = "dropping it leaves the line"]
+pub struct Taking {
+    pub(crate) future: Pin<Box<dyn Future<Output = Result<Take, TakeError>> + Send>>,
+    pub(crate) scheduler: Scheduler,
+}
+
+impl Taking {
+    /// Blocks for up to `timeout`, and then gives an empty take.
+    ///
+    /// # Errors
+    /// As [`Channel::take`](crate::Channel::take).
+    pub fn wait(self, timeout: Duration) -> Result<Take, TakeError> {
+        let Self { future, scheduler } = self;
+        let outcome = scheduler.block_until(future, Some(scheduler.after(timeout)));
+        outcome.unwrap_or(Ok(Take { batches: Vec::new(), lease: None, scheduler }))
+    }
+}
+
+impl Future for Taking {
+    type Output = Result<Take, TakeError>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.future.as_mut().poll(context)
+    }
+}
+
+/// Events on lease. Dropping it, or holding it past the lease timeout, returns them to their
+/// place in the channel. It owns its bytes, so holding it never keeps a file from being reused.
+#[must_use = "dropping a take returns its events to the channel"]
+pub struct Take {
+    pub(crate) batches: Vec<Batch>,
+    pub(crate) lease: Option<Box<dyn Leased>>,
+    pub(crate) scheduler: Scheduler,
+}
+
+impl Take {
+    /// The events, in order.
+    pub fn events(&self) -> impl Iterator<Item = Event<'_>> + Clone {
+        self.batches.iter().flat_map(Batch::events)
+    }
+
+    /// The same events, in the pieces in which they are stored.
+    pub fn batches(&self) -> &[Batch] {
+        &self.batches
+    }
+
+    /// The number of events.
+    pub fn len(&self) -> usize {
+        self.batches.iter().map(Batch::len).sum()
+    }
+
+    /// Whether the wait for events timed out.
+    pub fn is_empty(&self) -> bool {
+        self.batches.is_empty()
+    }
+
+    /// Starts the lease timeout afresh. False if the lease has expired.
+    pub fn renew(&self) -> bool {
+        self.lease.as_ref().is_none_or(|lease| lease.renew())
+    }
+
+    /// Marks the events delivered, even if the lease has expired. Only a power loss within the
+    /// acknowledgement sync interval repeats them.
+    ///
+    /// # Errors
+    /// If that cannot be recorded. The events are done all the same.
+    pub fn commit(self) -> Result<(), CommitError> {
+        let all = 0..self.len();
+        self.commit_only([all])
+    }
+
+    /// Commits the events at these indexes, and returns the others to the channel. Indexes past
+    /// the end are ignored.
+    ///
+    /// # Errors
+    /// As [`commit`](Self::commit).
+    pub fn commit_only(
+        self,
+        delivered: impl IntoIterator<Item = Range<usize>>,
+    ) -> Result<(), CommitError> {
+        let scheduler = self.scheduler.clone();
+        scheduler.block_on(recorded(self.settle(delivered)))
+    }
+
+    /// The awaitable [`commit_only`](Self::commit_only), which takes effect with this call. It
+    /// waits only on a channel that syncs every commit.
+    pub fn commit_only_async<I: IntoIterator<Item = Range<usize>>>(
+        self,
+        delivered: I,
+    ) -> impl Future<Output = Result<(), CommitError>> + use<I> {
+        recorded(self.settle(delivered))
+    }
+
+    /// The awaitable [`commit`](Self::commit), which takes effect with this call.
+    pub fn commit_async(self) -> impl Future<Output = Result<(), CommitError>> + use<> {
+        let all = 0..self.len();
+        self.commit_only_async([all])
+    }
+
+    /// Returns the events to the channel, as dropping the take does.
+    pub fn rollback(self) {}
+
+    fn settle(self, delivered: impl IntoIterator<Item = Range<usize>>) -> Settled {
+        let delivered: Vec<_> = delivered.into_iter().collect();
+        self.lease.map_or(Ok(None), |lease| lease.settle(&delivered))
+    }
+}
+
+async fn recorded(settled: Settled) -> Result<(), CommitError> {
+    match settled? {
+        Some(sync) => sync.wait().await.map_err(CommitError::Checkpoint),
+        None => Ok(()),
+    }
+}
+
+impl fmt::Debug for Taking {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Taking").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Take {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Take").field("events", &self.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,109 @@
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// Why a log operation failed. It is `Clone` because one failed sync answers many waiters.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file-system call failed.
+    #[error("cannot {action} {}: {error}", path.display())]
+    Io {
+        /// What was attempted, such as `sync`.
+        action: &'static str,
+        /// The file or directory.
+        path: PathBuf,
+        /// The operating system's answer.
+        error: Arc<io::Error>,
+    },
+    /// Another log, in this process or another, holds the path.
+    #[error("{} is in use by another channel or process", path.display())]
+    Locked {
+        /// The locked file or directory.
+        path: PathBuf,
+    },
+    /// A file does not belong here. Nothing was changed.
+    #[error("{} {reason}; nothing was changed", path.display())]
+    Refused {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// A directory that held part of the log is absent, empty or no longer listed.
+    #[error(
+        "the log was kept in {expected} data director(ies) but {found} hold its files now{}; \
+         mount or list the missing one again",
+        empty.iter().map(|dir| format!(" (none in {})", dir.display())).collect::<String>()
+    )]
+    DirectoryMissing {
+        /// How many directories the log last used.
+        expected: u32,
+        /// How many hold its files now.
+        found: u32,
+        /// The listed directories that hold none.
+        empty: Vec<PathBuf>,
+    },
+    /// The transaction could never fit in one segment.
+    #[error("a transaction of {bytes} bytes exceeds the {limit} bytes that a segment holds")]
+    TooLarge {
+        /// Its size on disk.
+        bytes: u64,
+        /// The largest size allowed.
+        limit: u64,
+    },
+    /// The log's files are full and it may not, or cannot, add another.
+    #[error("{0}")]
+    NoRoom(Shortage),
+    /// An option or argument is out of range.
+    #[error("{0}")]
+    Invalid(String),
+    /// The log has been closed.
+    #[error("the log is closed")]
+    Closed,
+}
+
+/// Why the log has no room at the moment.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Shortage {
+    /// A segment is being allocated or recycled.
+    #[error("the next segment is not ready yet")]
+    Growing,
+    /// Another segment would pass [`Options::max_bytes`](crate::Options::max_bytes).
+    #[error("the log's files are at their limit of {limit} bytes")]
+    ByteLimit {
+        /// The limit.
+        limit: u64,
+    },
+    /// Another segment would leave less than
+    /// [`Options::min_free_bytes`](crate::Options::min_free_bytes).
+    #[error("{} has {free} bytes free, and another segment needs {needed}", path.display())]
+    DiskFull {
+        /// The directory with the most room.
+        path: PathBuf,
+        /// Its free bytes.
+        free: u64,
+        /// A segment plus the space to be left free.
+        needed: u64,
+    },
+    /// Creating a segment failed.
+    #[error("{0}")]
+    Failed(Box<Error>),
+}
+
+impl Error {
+    /// Makes the closure that `map_err` needs to name a failed call and its path.
+    #[doc(hidden)]
+    pub fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |error| Self::Io { action, path: path.to_owned(), error: Arc::new(error) }
+    }
+
+    /// The kind of the underlying I/O error, if there is one.
+    pub fn io_kind(&self) -> Option<io::ErrorKind> {
+        match self {
+            Self::Io { error, .. } => Some(error.kind()),
+            _ => None,
+        }
+    }
+}

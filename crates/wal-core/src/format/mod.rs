@@ -1,0 +1,34 @@
+//! The bytes on disk. `docs/format.md` is their specification.
+
+mod frame;
+mod header;
+mod names;
+
+pub(crate) use frame::{
+    FRAME_HEADER, FrameHeader, Prepared, disk_bytes, marker, max_payload, prepare,
+};
+pub(crate) use header::{Block, HEADER_BLOCK, Header};
+pub(crate) use names::{Name, member_name, segment_name};
+
+/// Reads little-endian fields in order from a buffer known to be long enough.
+struct Fields<'a>(&'a [u8]);
+
+impl Fields<'_> {
+    fn array<const N: usize>(&mut self) -> [u8; N] {
+        let (field, rest) = self.0.split_first_chunk().expect("the caller checked the length");
+        self.0 = rest;
+        *field
+    }
+
+    fn u16(&mut self) -> u16 {
+        u16::from_le_bytes(self.array())
+    }
+
+    fn u32(&mut self) -> u32 {
+        u32::from_le_bytes(self.array())
+    }
+
+    fn u64(&mut self) -> u64 {
+        u64::from_le_bytes(self.array())
+    }
+}

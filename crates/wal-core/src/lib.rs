@@ -1,0 +1,60 @@
+//! A segmented write-ahead log that expects its disk to fill up and fail.
+//!
+//! - A transaction of opaque [`Records`] is committed whole or not at all, and once its
+//!   [`Commit`] resolves it survives power loss.
+//! - Threads that commit at the same time share one write and one sync.
+//! - Space is claimed a segment ahead, so a full disk refuses an append before accepting it.
+//!   Released segments are reused in place: an existing log opens and runs with no free space.
+//! - Recovery cuts off a torn tail, and reports [`Damage`] without giving up what follows it.
+//! - Record numbers and file IDs only rise.
+//!
+//! ```
+//! use wal_core::{Entry, Log, Options};
+//!
+//! # let dir = tempfile::tempdir()?;
+//! let mut options = Options::new(dir.path());
+//! options.segment_bytes = 1 << 20;
+//!
+//! let log = Log::recover(&options, None)?.resume()?;
+//! log.append(["set a 1", "set b 2"].into_iter().collect())?.wait()?;
+//! drop(log);
+//!
+//! let log = Log::recover(&options, None)?.resume()?;
+//! let mut replayed = Vec::new();
+//! for segment in log.segments() {
+//!     for entry in log.read(&segment, segment.start())? {
+//!         match entry? {
+//!             Entry::Frame(frame) => replayed.extend(frame.records.iter().map(<[u8]>::to_vec)),
+//!             Entry::Damage(damage) => eprintln!("lost records {:?}", damage.records),
+//!         }
+//!     }
+//! }
+//! assert_eq!(replayed, [b"set a 1", b"set b 2"]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The `sim` feature adds a seeded simulated disk, for crash tests of whatever is built on top.
+
+mod error;
+mod format;
+pub mod fs;
+mod log;
+mod options;
+mod read;
+mod records;
+mod recover;
+mod segment;
+#[cfg(feature = "sim")]
+pub mod sim;
+#[doc(hidden)]
+pub mod task;
+
+pub use error::{Error, Shortage};
+#[doc(hidden)]
+pub use log::{Change, Committed, Completion, Observer};
+pub use log::{Commit, Log, Reservation, Usage};
+pub use options::{Durability, Environment, Options};
+pub use read::{Cursor, Damage, Entry, Frame};
+pub use records::{Iter, Records, RecordsBuilder};
+pub use recover::{Gap, Known, Recovery, Survey, TornTail};
+pub use segment::{LogId, Position, Segment};

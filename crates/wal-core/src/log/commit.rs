@@ -1,0 +1,87 @@
+//! The handles of an append: its claim on space, and its outcome.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Shared;
+use crate::task::Signal;
+use crate::{Error, Position};
+
+/// Claimed room in the log's files. Dropping it gives the room back.
+#[must_use = "dropping a reservation gives its room back"]
+pub struct Reservation {
+    pub(super) shared: Option<Arc<Shared>>,
+    pub(super) bytes: u64,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if let Some(shared) = self.shared.take() {
+            let mut state = shared.state.lock();
+            state.reserved.remove(self.bytes);
+            state.announce_room();
+            if state.has_many_spares() {
+                shared.allocator.ring();
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Reservation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Reservation({} bytes)", self.bytes)
+    }
+}
+
+/// An append that went through.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct Committed {
+    pub start: Position,
+    /// The outcome of the sync that will cover it, unless it is synced already.
+    pub sync: Option<Signal<Result<(), Error>>>,
+}
+
+/// An append in flight. The log commits it whether or not anyone waits.
+#[must_use = "records are not committed until this resolves"]
+pub struct Commit {
+    pub(super) shared: Arc<Shared>,
+    pub(super) records: Range<u64>,
+    pub(super) outcome: Signal<Result<Position, Error>>,
+}
+
+impl Commit {
+    /// The numbers that the records were given.
+    pub fn records(&self) -> Range<u64> {
+        self.records.clone()
+    }
+
+    /// Waits for the commit, doing the write and sync itself if no other thread is.
+    /// Returns where the transaction starts.
+    ///
+    /// # Errors
+    /// If the write or sync failed. The records may then still be found, all or none of them,
+    /// by the next recovery.
+    pub fn wait(self) -> Result<Position, Error> {
+        if self.outcome.get().is_none() {
+            self.shared.flush();
+        }
+        self.shared.options.environment.scheduler.block_on(self.outcome.wait())
+    }
+
+    /// As [`wait`](Self::wait), leaving the write and sync to the log's own thread.
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait).
+    pub async fn wait_async(self) -> Result<Position, Error> {
+        self.shared.flusher.ring();
+        self.outcome.wait().await
+    }
+}
+
+impl fmt::Debug for Commit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Commit(records {:?})", self.records)
+    }
+}

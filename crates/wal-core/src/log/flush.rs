@@ -1,0 +1,215 @@
+//! Group commit: one thread at a time writes and syncs all that is queued.
+
+use std::io::IoSlice;
+use std::time::{Duration, Instant};
+
+use super::state::{Append, Roll};
+use super::{Change, Committed, Shared};
+use crate::format::{FrameHeader, Header};
+use crate::fs::{Access, Handle};
+use crate::task::Signal;
+use crate::{Durability, Error, Position, Segment};
+
+/// How long new segments keep away from a directory in which a write failed.
+pub(super) const AVOID_FAILED_DIRECTORY: Duration = Duration::from_secs(30);
+
+pub(super) struct Writer {
+    /// The active segment and its salt.
+    pub file: Option<(Handle, u64)>,
+    /// The end of what callers were told is committed.
+    pub committed: Position,
+    pub synced: Position,
+    /// While commits are ahead of syncs: when the next sync is due, and its outcome.
+    pub next_sync: Option<(Instant, Signal<Result<(), Error>>)>,
+}
+
+impl Writer {
+    fn sync_is_due(&self, now: Instant) -> bool {
+        self.next_sync.as_ref().is_some_and(|(due, _)| *due <= now)
+    }
+}
+
+impl Shared {
+    /// Writes one group, unless another thread is writing or there is nothing to do.
+    pub(super) fn flush(&self) {
+        let now = self.options.environment.scheduler.now();
+        let (mut writer, mut group) = {
+            let mut state = self.state.lock();
+            let idle = state.queue.is_empty();
+            let Some(writer) = state.writer.take_if(|w| !idle || w.sync_is_due(now)) else {
+                let due = state.writer.as_ref().and_then(|writer| writer.next_sync.as_ref());
+                due.inspect(|(due, _)| self.flusher.ring_by(*due));
+                return;
+            };
+            // A group lies in one segment, so it ends before the next roll.
+            let next_roll = state.queue.iter().skip(1).position(|append| append.roll.is_some());
+            let length = next_roll.map_or(state.queue.len(), |index| index + 1);
+            (writer, state.queue.drain(..length).collect::<Vec<_>>())
+        };
+        let bytes: u64 = group.iter().map(|append| append.bytes).sum();
+
+        match self.write(&mut writer, &mut group, now) {
+            Ok(end) => self.complete(&mut writer, group, end),
+            Err(error) => self.fail(&mut writer, group, &error),
+        }
+
+        let (synced, sync_due) = (writer.synced, writer.next_sync.as_ref().map(|(due, _)| *due));
+        let sealed_below = self.state.lock().sealed_below;
+        (self.observer)(Change::Flushed { synced, sealed_below });
+
+        let mut state = self.state.lock();
+        state.queued_bytes -= bytes;
+        state.writer = Some(writer);
+        state.announce_room();
+        if !state.queue.is_empty() {
+            self.flusher.ring();
+        } else if let Some(due) = sync_due {
+            self.flusher.ring_by(due);
+        }
+    }
+
+    /// Returns where the group ends.
+    fn write(
+        &self,
+        writer: &mut Writer,
+        group: &mut [Append],
+        now: Instant,
+    ) -> Result<Position, Error> {
+        let mut must_sync = self.options.durability == Durability::EveryCommit
+            || writer.sync_is_due(now)
+            || group.iter().any(|append| append.frames.is_empty());
+        let (mut start, mut mark) = (writer.committed, writer.synced);
+        if let Some(first) = group.first_mut().filter(|first| first.roll.is_some()) {
+            // The next header vouches for this segment's data, so that data goes first.
+            self.sync(writer, writer.committed)?;
+            if let Some(roll) = first.roll.take() {
+                start = self.start_segment(writer, roll, first.records.start)?;
+            }
+            (mark, must_sync) = (start, true);
+        }
+        let Some((file, salt)) = &writer.file else { return Ok(start) };
+
+        let mut end = start;
+        let mut headers = Vec::with_capacity(group.len());
+        for append in &*group {
+            for (index, frame) in append.frames.iter().enumerate() {
+                let mut header =
+                    FrameHeader::new(frame, index == 0, index + 1 == append.frames.len());
+                header.first_record = end.record;
+                header.unix_millis = append.unix_millis;
+                header.synced_offset = mark.offset as u32;
+                header.unsynced_records = (end.record - mark.record) as u32;
+                headers.push(header.encode(*salt, end.offset));
+                end.offset += header.disk_bytes();
+                end.record = header.end_record();
+            }
+        }
+        let frames = group.iter().flat_map(|append| &append.frames);
+        let mut parts: Vec<IoSlice<'_>> = (headers.iter().zip(frames))
+            .flat_map(|(header, frame)| {
+                [IoSlice::new(header), IoSlice::new(frame.records.encoded())]
+            })
+            .collect();
+        file.write_all(start.offset, &mut parts)?;
+        if must_sync {
+            self.sync(writer, end)?;
+        }
+        Ok(end)
+    }
+
+    fn sync(&self, writer: &mut Writer, end: Position) -> Result<(), Error> {
+        if let Some((file, _)) = writer.file.as_ref().filter(|_| writer.synced != end) {
+            file.sync()?;
+            self.state.lock().syncs += 1;
+            writer.synced = end;
+            writer.next_sync.take().inspect(|(_, outcome)| outcome.set(Ok(())));
+        }
+        Ok(())
+    }
+
+    /// Writes a segment's header, which shares a sync with its first frames.
+    fn start_segment(
+        &self,
+        writer: &mut Writer,
+        roll: Roll,
+        first_record: u64,
+    ) -> Result<Position, Error> {
+        let Roll { file: id, place } = roll;
+        let path = place.path.clone();
+        let salt = self.options.environment.scheduler.random();
+        writer.file = None;
+        let header = {
+            let mut state = self.state.lock();
+            let header = Header {
+                log: self.id,
+                file: id,
+                salt: *salt.as_ref().unwrap_or(&0),
+                size: place.size,
+                first_record,
+                previous: writer.committed,
+                released_below: state.released_below(first_record),
+                retired_at: None,
+                content_tag: self.options.content_tag,
+                directories: state.directories_in_use,
+            };
+            state.segments.insert(id, Segment { place, header, end: header.start() });
+            state.sealed_below = id;
+            header
+        };
+        let salt = salt.map_err(Error::io("draw a salt for", &path))?;
+        let file = self.options.environment.disk.open(&path, Access::Write)?;
+        header.write(&file)?;
+        writer.file = Some((file, salt));
+        Ok(header.start())
+    }
+
+    fn complete(&self, writer: &mut Writer, group: Vec<Append>, end: Position) {
+        writer.committed = end;
+        if let Some(segment) = self.state.lock().segments.get_mut(&end.file) {
+            segment.end = end;
+        }
+        if let Durability::Interval(interval) = self.options.durability
+            && writer.synced != end
+            && writer.file.is_some()
+        {
+            let due = self.options.environment.scheduler.after(interval);
+            writer.next_sync.get_or_insert_with(|| (due, Signal::default()));
+        }
+        let sync = writer.next_sync.as_ref().map(|(_, outcome)| outcome);
+        let mut offset = end.offset - group.iter().map(|append| append.bytes).sum::<u64>();
+        for append in group {
+            let start = Position { file: end.file, offset, record: append.records.start };
+            offset += append.bytes;
+            (append.completion)(append.records, Ok(Committed { start, sync: sync.cloned() }));
+        }
+    }
+
+    /// After a failed write or sync nothing is known of the file, so it is never tried again:
+    /// all that waits fails, and the next append starts another segment.
+    fn fail(&self, writer: &mut Writer, mut failed: Vec<Append>, error: &Error) {
+        writer.file = None;
+        writer.next_sync.take().inspect(|(_, outcome)| outcome.set(Err(error.clone())));
+        {
+            let state = &mut *self.state.lock();
+            state.failing = Some(error.clone());
+            state.active_room = 0;
+            state.queued_bytes -= state.queue.iter().map(|append| append.bytes).sum::<u64>();
+            failed.extend(state.queue.drain(..));
+            let unstarted = failed.iter_mut().filter_map(|append| append.roll.take());
+            state.spares.extend(unstarted.map(|roll| roll.place));
+            if let Some(segment) = state.segments.get_mut(&state.sealed_below) {
+                segment.place.suspect = true;
+                let until = self.options.environment.scheduler.after(AVOID_FAILED_DIRECTORY);
+                state.avoid_until[segment.place.directory] = Some(until);
+            }
+        }
+        (self.observer)(Change::Trouble(error.clone()));
+        for append in failed {
+            (append.completion)(append.records, Err(error.clone()));
+        }
+        let mut state = self.state.lock();
+        state.failing = None;
+        state.sealed_below = state.next_file;
+        self.allocator.ring();
+    }
+}

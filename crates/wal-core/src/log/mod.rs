@@ -1,0 +1,425 @@
+//! The open log.
+
+mod allocate;
+mod commit;
+mod directory;
+mod flush;
+mod room;
+mod state;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use commit::{Commit, Committed, Reservation};
+pub(crate) use directory::Directory;
+pub use state::Completion;
+
+use self::flush::Writer;
+use self::state::{Append, State};
+use crate::fs::Handle;
+use crate::segment::Place;
+use crate::task::{Bell, Mutex, Signal, Worker};
+use crate::{
+    Cursor, Damage, Error, Known, LogId, Options, Position, Records, Recovery, Segment, Shortage,
+    format,
+};
+
+/// How long an append waits for its caller to do the writing, before the flusher does.
+const GRACE: Duration = Duration::from_millis(2);
+/// [`Log::append`] waits while this much is queued and not yet written.
+const MAX_QUEUED_BYTES: u64 = 64 << 20;
+
+#[doc(hidden)]
+#[derive(Debug)]
+pub enum Change {
+    /// A group has had all its completions.
+    Flushed { synced: Position, sealed_below: u64 },
+    /// Segments were sealed outside a flush.
+    Sealed { below: u64 },
+    /// A refused reservation is worth trying again.
+    Room,
+    /// Something failed, and the log carries on.
+    Trouble(Error),
+}
+
+#[doc(hidden)]
+pub type Observer = Box<dyn Fn(Change) + Send + Sync>;
+
+/// What recovery hands over.
+pub(crate) struct Start {
+    pub log: LogId,
+    pub segments: Vec<Segment>,
+    pub spares: Vec<Place>,
+    pub end: Position,
+    /// The last segment, if appends go on in it.
+    pub tail: Option<Handle>,
+    pub next_file: u64,
+    pub next_record: u64,
+    pub directories: Vec<Directory>,
+}
+
+/// A log's use of its disks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The size of all segment files, spares included.
+    pub bytes: u64,
+    /// Their number.
+    pub files: usize,
+    /// How often commits have been synced since the log was opened.
+    pub syncs: u64,
+}
+
+struct Shared {
+    id: LogId,
+    options: Options,
+    state: Mutex<State>,
+    /// Locked before `state`, by the allocator alone.
+    directories: Mutex<Vec<Directory>>,
+    flusher: Bell,
+    allocator: Bell,
+    observer: Observer,
+}
+
+/// A write-ahead log. All methods may be called from any number of threads.
+pub struct Log {
+    shared: Arc<Shared>,
+    workers: Mutex<Vec<Worker>>,
+}
+
+impl Log {
+    /// Locks a log's directories and maps what they hold, changing nothing.
+    /// [`Recovery::resume`] then opens the log, or creates it.
+    ///
+    /// # Errors
+    /// [`Error::Locked`], [`Error::Invalid`] for bad options, and those of [`Survey::take`].
+    ///
+    /// [`Survey::take`]: crate::Survey::take
+    pub fn recover(options: &Options, known: Option<Known>) -> Result<Recovery, Error> {
+        Recovery::begin(options, known)
+    }
+
+    pub(crate) fn start(
+        options: Options,
+        mut start: Start,
+        must_claim: bool,
+        observer: Observer,
+    ) -> Result<Self, Error> {
+        let scheduler = &options.environment.scheduler;
+        let shared = Arc::new(Shared {
+            id: start.log,
+            flusher: Bell::new(scheduler),
+            allocator: Bell::new(scheduler),
+            state: Mutex::new(initial_state(&mut start)),
+            directories: Mutex::new(start.directories),
+            options,
+            observer,
+        });
+        if must_claim {
+            while shared.tidy_step()? {}
+            while shared.state.lock().files < allocate::MIN_FILES {
+                shared.grow().map_err(Error::NoRoom)?;
+            }
+        }
+        let (flusher, allocator) = (Arc::clone(&shared), Arc::clone(&shared));
+        let workers = vec![
+            Worker::spawn("wal-flush", &shared.flusher, move || {
+                flusher.flush();
+                None
+            })?,
+            Worker::spawn("wal-allocate", &shared.allocator, move || allocator.allocate_step())?,
+        ];
+        shared.allocator.ring();
+        Ok(Self { shared, workers: Mutex::new(workers) })
+    }
+
+    /// Queues records as one transaction. Waits only while a segment is being made ready, or
+    /// while 64 MiB are queued already.
+    ///
+    /// # Errors
+    /// [`Error::NoRoom`] if the log cannot grow, [`Error::TooLarge`], [`Error::Closed`], and
+    /// [`Error::Invalid`] if there are no records.
+    pub fn append(&self, records: Records) -> Result<Commit, Error> {
+        loop {
+            let changed = self.shared.state.lock().room_changed.get_or_insert_default().clone();
+            if self.shared.state.lock().queued_bytes < MAX_QUEUED_BYTES {
+                match self.try_reserve(records.bytes()) {
+                    Err(Error::NoRoom(Shortage::Growing)) => {}
+                    reservation => return self.append_reserved(reservation?, records),
+                }
+            }
+            self.shared.options.environment.scheduler.block_on(changed.wait());
+        }
+    }
+
+    /// Claims room for a transaction of this many [bytes](Records::bytes), without waiting.
+    ///
+    /// # Errors
+    /// [`Error::NoRoom`] with the reason, [`Error::TooLarge`], [`Error::Closed`].
+    pub fn try_reserve(&self, bytes: u64) -> Result<Reservation, Error> {
+        let shared = &self.shared;
+        let limit = shared.options.max_transaction_bytes();
+        if bytes > limit {
+            return Err(Error::TooLarge { bytes, limit });
+        }
+        let bytes = format::disk_bytes(bytes);
+        let mut state = shared.state.lock();
+        if state.closed {
+            return Err(Error::Closed);
+        }
+        let now = || shared.options.environment.scheduler.now();
+        if state.reserved.fit(bytes, state.active_room, state.spare_rooms()) {
+            state.reserved.add(bytes);
+            if !state.is_a_segment_ahead(0) {
+                shared
+                    .allocator
+                    .ring_by(state.stunted.as_ref().map_or_else(now, |stunted| stunted.1));
+            }
+            return Ok(Reservation { shared: Some(Arc::clone(shared)), bytes });
+        }
+        state.wanted = state.wanted.max(bytes);
+        let (why, retry) = match state.stunted.clone() {
+            Some((why, retry)) if now() < retry && state.released.is_empty() => (why, retry),
+            _ => (Shortage::Growing, now()),
+        };
+        shared.allocator.ring_by(retry);
+        Err(Error::NoRoom(why))
+    }
+
+    /// Queues records in room claimed earlier. Never waits.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if there are no records or they exceed the reservation,
+    /// [`Error::Closed`], or the failure of an earlier write that cost the reservation its room.
+    pub fn append_reserved(
+        &self,
+        reservation: Reservation,
+        records: Records,
+    ) -> Result<Commit, Error> {
+        let outcome = Signal::default();
+        let signal = outcome.clone();
+        let unix_millis = self.shared.options.environment.scheduler.unix_millis();
+        let completion = move |_, result: Result<Committed, _>| signal.set(result.map(|c| c.start));
+        let records = self.append_with(reservation, records, unix_millis, Box::new(completion))?;
+        Ok(Commit { shared: Arc::clone(&self.shared), records, outcome })
+    }
+
+    /// Queues records with a completion, which is not called if this returns an error.
+    #[doc(hidden)]
+    pub fn append_with(
+        &self,
+        mut reservation: Reservation,
+        records: Records,
+        unix_millis: u64,
+        completion: Completion,
+    ) -> Result<Range<u64>, Error> {
+        let shared = &self.shared;
+        if records.is_empty() {
+            return Err(Error::Invalid("a transaction needs at least one record".to_owned()));
+        }
+        if !reservation.shared.as_ref().is_some_and(|owner| Arc::ptr_eq(owner, shared)) {
+            return Err(Error::Invalid("the reservation is for another log".to_owned()));
+        }
+        let frames = format::prepare(records);
+        let mut state = shared.state.lock();
+        reservation.shared = None;
+        state.reserved.remove(reservation.bytes);
+        let append = state.enqueue(&reservation, frames, unix_millis, completion)?;
+        let (records, rolled) = (append.records.clone(), append.roll.is_some());
+        drop(state);
+        if rolled {
+            shared.allocator.ring();
+        }
+        shared.flusher.ring_by(shared.options.environment.scheduler.after(GRACE));
+        Ok(records)
+    }
+
+    /// Starts writing what is queued: on this thread if `here`, unless another is at it.
+    #[doc(hidden)]
+    pub fn flush(&self, here: bool) {
+        if here { self.shared.flush() } else { self.shared.flusher.ring() }
+    }
+
+    /// Waits until all that has been appended is synced, whatever the [`Durability`].
+    ///
+    /// # Errors
+    /// If a write or the sync fails, or the log is closed.
+    ///
+    /// [`Durability`]: crate::Durability
+    pub fn sync(&self) -> Result<(), Error> {
+        self.barrier(false)
+    }
+
+    fn barrier(&self, close: bool) -> Result<(), Error> {
+        let outcome = Signal::default();
+        let signal = outcome.clone();
+        let completion =
+            Box::new(move |_, result: Result<Committed, _>| signal.set(result.map(drop)));
+        {
+            let mut state = self.shared.state.lock();
+            if state.closed {
+                return Err(Error::Closed);
+            }
+            state.closed = close;
+            let (frames, records) = (Vec::new(), state.next_record..state.next_record);
+            let append =
+                Append { roll: None, frames, records, bytes: 0, unix_millis: 0, completion };
+            state.queue.push_back(append);
+        }
+        self.shared.flush();
+        self.shared.options.environment.scheduler.block_on(outcome.wait())
+    }
+
+    /// The segments that have not been released, oldest first.
+    pub fn segments(&self) -> Vec<Segment> {
+        self.shared.state.lock().segments.values().cloned().collect()
+    }
+
+    /// One segment as it is now, unless it has been released.
+    pub fn segment(&self, file: u64) -> Option<Segment> {
+        self.shared.state.lock().segments.get(&file).cloned()
+    }
+
+    /// The IDs of the segments that get no more records, and so may be released.
+    pub fn sealed(&self) -> Vec<u64> {
+        let state = self.shared.state.lock();
+        state.segments.range(..state.sealed_below).map(|(&file, _)| file).collect()
+    }
+
+    /// Reads a segment from the frame that holds `from.record`, at or after `from.offset`.
+    /// A deleted segment reads as one stretch of [`Damage`].
+    ///
+    /// # Errors
+    /// If the file cannot be opened, or its whole directory is gone.
+    pub fn read(&self, segment: &Segment, from: Position) -> Result<Cursor, Error> {
+        Cursor::open(&self.shared.options.environment.disk, segment, from)
+    }
+
+    /// Copies damaged bytes into `damaged/` beside their segment, and returns the copy's path.
+    /// Gives `None` if nothing but zeros is left, or that directory holds two segments' worth.
+    ///
+    /// # Errors
+    /// If the copy cannot be made.
+    pub fn keep_aside(&self, damage: &Damage) -> Result<Option<PathBuf>, Error> {
+        let name = format!("file-{}-byte-{}.bin", damage.file, damage.bytes.start);
+        crate::recover::keep_aside(&self.shared.options, &damage.path, damage.bytes.clone(), &name)
+    }
+
+    /// Lets a [sealed](Self::sealed) segment's file be reused. Whatever replaces its records
+    /// must be durable by now. After a crash the segment may still be found, whole.
+    /// Returns whether there was such a segment.
+    pub fn release(&self, file: u64) -> bool {
+        self.let_go(file, true)
+    }
+
+    /// As [`release`](Self::release), but deletes the file, which needs no write.
+    pub fn discard(&self, file: u64) -> bool {
+        self.let_go(file, false)
+    }
+
+    fn let_go(&self, file: u64, reuse: bool) -> bool {
+        let mut state = self.shared.state.lock();
+        let sealed = file < state.sealed_below;
+        match sealed.then(|| state.segments.remove(&file)).flatten() {
+            Some(segment) if reuse && !segment.place.suspect => state.released.push_back(segment),
+            Some(segment) => state.trash.push_back(segment.place),
+            None => return false,
+        }
+        self.shared.allocator.ring();
+        true
+    }
+
+    /// What a checkpoint should remember, given that the log is synced as far as `synced`.
+    pub fn known(&self, synced: Position) -> Known {
+        let state = self.shared.state.lock();
+        Known {
+            log: self.shared.id,
+            synced,
+            next_file: state.next_file,
+            next_record: synced.record,
+            directories: state.directories_in_use,
+        }
+    }
+
+    /// The log's use of its disks.
+    pub fn usage(&self) -> Usage {
+        let state = self.shared.state.lock();
+        Usage { bytes: state.file_bytes, files: state.files, syncs: state.syncs }
+    }
+
+    /// Refuses further appends and syncs the rest. Segments can still be released.
+    #[doc(hidden)]
+    pub fn finish_appending(&self) -> Result<(), Error> {
+        let result = match self.barrier(true) {
+            Err(Error::Closed) => Ok(()),
+            result => result,
+        };
+        self.shared.state.lock().announce_room();
+        result
+    }
+
+    /// Syncs, finishes recycling, ends the log's threads and unlocks its directories.
+    /// Dropping the log does the same and ignores the outcome.
+    ///
+    /// # Errors
+    /// If the last write or sync fails.
+    pub fn close(&self) -> Result<(), Error> {
+        let result = self.finish_appending();
+        let workers = std::mem::take(&mut *self.workers.lock());
+        if !workers.is_empty() {
+            drop(workers);
+            while matches!(self.shared.tidy_step(), Ok(true)) {}
+            self.shared.state.lock().writer.iter_mut().for_each(|writer| writer.file = None);
+            self.shared.directories.lock().clear();
+        }
+        result
+    }
+}
+
+fn initial_state(start: &mut Start) -> State {
+    let (segments, spares) =
+        (std::mem::take(&mut start.segments), std::mem::take(&mut start.spares));
+    let active = segments.last().filter(|_| start.tail.is_some());
+    let places = || segments.iter().map(|segment| &segment.place).chain(&spares);
+    let file = start.tail.take().zip(active.map(|active| active.header.salt));
+    State {
+        sealed_below: active.map_or(start.next_file, Segment::id),
+        active_room: active.map_or(0, |active| active.header.data_end() - active.end.offset),
+        next_file: start.next_file,
+        next_record: start.next_record,
+        queue: VecDeque::new(),
+        queued_bytes: 0,
+        writer: Some(Writer { file, committed: start.end, synced: start.end, next_sync: None }),
+        failing: None,
+        closed: false,
+        syncs: 0,
+        reserved: room::Reserved::default(),
+        file_bytes: places().map(|place| place.size).sum(),
+        files: places().count(),
+        trash: spares.iter().filter(|place| place.suspect).cloned().collect(),
+        spares: spares.iter().filter(|place| !place.suspect).cloned().collect(),
+        released: VecDeque::new(),
+        wanted: 0,
+        stunted: None,
+        avoid_until: vec![None; start.directories.len()],
+        directories_in_use: start.directories.iter().filter(|dir| dir.joined).count() as u32,
+        room_changed: None,
+        segments: segments.into_iter().map(|segment| (segment.id(), segment)).collect(),
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        let _ = self.close();
+    }
+}
+
+impl fmt::Debug for Log {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Log").field("id", &self.shared.id).finish_non_exhaustive()
+    }
+}

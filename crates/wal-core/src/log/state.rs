@@ -1,0 +1,131 @@
+//! What the log's lock protects.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
+
+use super::flush::Writer;
+use super::room::Reserved;
+use super::{Committed, Reservation};
+use crate::format::{FRAME_HEADER, Prepared};
+use crate::segment::Place;
+use crate::task::Signal;
+use crate::{Error, Segment, Shortage};
+
+/// Told the outcome of an append. Outcomes are given one at a time, in the log's order.
+pub type Completion = Box<dyn FnOnce(std::ops::Range<u64>, Result<Committed, Error>) + Send>;
+
+/// A transaction that waits to be written. One with no frames asks for a sync.
+pub(super) struct Append {
+    /// The segment that must be started before it.
+    pub roll: Option<Roll>,
+    pub frames: Vec<Prepared>,
+    pub records: std::ops::Range<u64>,
+    pub bytes: u64,
+    pub unix_millis: u64,
+    pub completion: Completion,
+}
+
+pub(super) struct Roll {
+    pub file: u64,
+    pub place: Place,
+}
+
+pub(super) struct State {
+    pub segments: BTreeMap<u64, Segment>,
+    /// Segments with lower IDs get no more commits.
+    pub sealed_below: u64,
+    /// The room after the queued appends; 0 if the next append must start a segment.
+    pub active_room: u64,
+    pub next_file: u64,
+    pub next_record: u64,
+
+    pub queue: VecDeque<Append>,
+    pub queued_bytes: u64,
+    /// Whoever takes this out does the writing for everyone.
+    pub writer: Option<Writer>,
+    /// Set while a failure is being handed out, so that nothing overtakes the failed appends.
+    pub failing: Option<Error>,
+    pub closed: bool,
+    pub syncs: u64,
+
+    pub reserved: Reserved,
+    /// Files ready for use, the longest idle first.
+    pub spares: VecDeque<Place>,
+    /// Released, and yet to be marked as spare.
+    pub released: VecDeque<Segment>,
+    /// To be deleted.
+    pub trash: VecDeque<Place>,
+    /// The size and number of all of the log's files, wherever they are listed.
+    pub file_bytes: u64,
+    pub files: usize,
+    /// The size of a reservation that was refused since the allocator last looked.
+    pub wanted: u64,
+    /// Why the log could not grow, and when to try again.
+    pub stunted: Option<(Shortage, Instant)>,
+    /// For each directory: until when it is passed over, after a failure there.
+    pub avoid_until: Vec<Option<Instant>>,
+    pub directories_in_use: u32,
+    /// Set, and replaced, whenever room may have come free.
+    pub room_changed: Option<Signal<()>>,
+}
+
+impl State {
+    pub(super) fn spare_rooms(&self) -> impl Iterator<Item = u64> {
+        self.spares.iter().map(Place::room)
+    }
+
+    pub(super) fn announce_room(&mut self) {
+        self.room_changed.take().inspect(|signal| signal.set(()));
+    }
+
+    /// The first record that has not been released, or `otherwise` if all have been.
+    pub(super) fn released_below(&self, otherwise: u64) -> u64 {
+        self.segments.values().next().map_or(otherwise, |oldest| oldest.records().start)
+    }
+
+    /// Gives a transaction its record numbers and its segment.
+    pub(super) fn enqueue(
+        &mut self,
+        reservation: &Reservation,
+        frames: Vec<Prepared>,
+        unix_millis: u64,
+        completion: Completion,
+    ) -> Result<&Append, Error> {
+        if self.closed {
+            return Err(Error::Closed);
+        }
+        if let Some(error) = &self.failing {
+            return Err(error.clone());
+        }
+        let bytes = frames.iter().map(|frame| frame.records.bytes() + FRAME_HEADER as u64).sum();
+        let count: u64 = frames.iter().map(|frame| frame.records.len() as u64).sum();
+        if bytes > reservation.bytes {
+            let problem =
+                format!("{bytes} bytes exceed their reservation of {}", reservation.bytes);
+            return Err(Error::Invalid(problem));
+        }
+        let records = match self.next_record.checked_add(count) {
+            Some(end) if self.next_file < u64::MAX => self.next_record..end,
+            _ => return Err(Error::Invalid("the log has used up its 64-bit numbers".to_owned())),
+        };
+        let roll = if bytes > self.active_room { Some(self.roll(bytes)?) } else { None };
+        self.active_room -= bytes;
+        self.next_record = records.end;
+        self.queued_bytes += bytes;
+        self.queue.push_back(Append { roll, frames, records, bytes, unix_millis, completion });
+        Ok(&self.queue[self.queue.len() - 1])
+    }
+
+    /// Takes the smallest spare that will do, as [`Reserved::fit`] assumes.
+    fn roll(&mut self, bytes: u64) -> Result<Roll, Error> {
+        let fitting = self.spare_rooms().enumerate().filter(|&(_, room)| room >= bytes);
+        let chosen = fitting.min_by_key(|&(_, room)| room).map(|(index, _)| index);
+        // A reservation can lose its room, but only to a failed write.
+        let place = chosen.and_then(|index| self.spares.remove(index)).ok_or_else(|| {
+            Error::NoRoom(self.stunted.clone().map_or(Shortage::Growing, |(why, _)| why))
+        })?;
+        self.active_room = place.room();
+        self.next_file += 1;
+        Ok(Roll { file: self.next_file - 1, place })
+    }
+}

@@ -1,0 +1,167 @@
+//! Reading a segment. Reading never repairs, and whatever it skips it reports.
+
+mod window;
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+pub(crate) use window::Window;
+
+use crate::fs::{Access, Disk};
+use crate::{Error, Position, Records, Segment};
+
+/// An intact frame.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Frame {
+    /// Where it starts, and the number of its first record.
+    pub position: Position,
+    /// When its transaction was committed, in milliseconds since 1970.
+    pub unix_millis: u64,
+    /// Whether it is the last frame of its transaction.
+    pub ends_transaction: bool,
+    /// Its records.
+    pub records: Records,
+}
+
+/// Committed records that can no longer be read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Damage {
+    /// The segment's file ID.
+    pub file: u64,
+    /// The segment.
+    pub path: PathBuf,
+    /// The bytes that were skipped.
+    pub bytes: Range<u64>,
+    /// The records that they held.
+    pub records: Range<u64>,
+    /// The commit time of the last frame read before them, if there was one.
+    pub after_unix_millis: Option<u64>,
+    /// The commit time of the first intact frame after them, if the segment has one.
+    pub before_unix_millis: Option<u64>,
+}
+
+/// The next thing in a segment.
+#[derive(Clone, Debug)]
+pub enum Entry {
+    /// Records.
+    Frame(Frame),
+    /// A stretch that should have been records.
+    Damage(Damage),
+}
+
+/// Iterates over a segment's committed frames, reading 1 MiB at a time.
+///
+/// After an error, the next call tries the same place again.
+#[derive(Debug)]
+pub struct Cursor {
+    /// `None` if the file has been deleted.
+    window: Option<Window>,
+    path: PathBuf,
+    next: Position,
+    end: Position,
+    last_unix_millis: Option<u64>,
+}
+
+impl Cursor {
+    /// Starts at the frame that holds `from.record`, which lies at or after `from.offset`.
+    pub(crate) fn open(disk: &Disk, segment: &Segment, from: Position) -> Result<Self, Error> {
+        let file = disk.open_if_present(segment.path(), Access::Read)?;
+        if file.is_none() {
+            ensure_still_mounted(disk, segment)?;
+        }
+        let start = segment.start();
+        Ok(Self {
+            window: file.map(|file| Window::new(file, segment.header.salt, segment.end.offset)),
+            path: segment.path().to_owned(),
+            next: Position {
+                file: start.file,
+                offset: from.offset.max(start.offset),
+                record: from.record.max(start.record),
+            },
+            end: segment.end,
+            last_unix_millis: None,
+        })
+    }
+
+    /// Where the next entry starts.
+    pub fn position(&self) -> Position {
+        self.next
+    }
+
+    /// Lets the cursor go on to what has been committed to its segment since it was opened.
+    pub fn follow(&mut self, segment: &Segment) {
+        if segment.id() == self.end.file {
+            self.end = segment.end;
+            if let Some(window) = &mut self.window {
+                window.limit = segment.end.offset;
+            }
+        }
+    }
+
+    /// The first intact frame that holds a record not yet passed.
+    fn next_intact(&mut self) -> Result<Option<(Frame, u64)>, Error> {
+        let Some(window) = &mut self.window else { return Ok(None) };
+        let mut from = self.next.offset;
+        while let Some((offset, header)) = window.next_header(from)? {
+            from = offset + header.disk_bytes();
+            if header.end_record() <= self.next.record {
+                self.next.offset = from;
+                self.last_unix_millis = Some(header.unix_millis);
+            } else if header.end_record() <= self.end.record
+                && let Some(records) = window.records(offset, &header)?
+            {
+                let frame = Frame {
+                    position: Position { file: self.end.file, offset, record: header.first_record },
+                    unix_millis: header.unix_millis,
+                    ends_transaction: header.ends_transaction(),
+                    records,
+                };
+                return Ok(Some((frame, from)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn step(&mut self) -> Result<Entry, Error> {
+        let (resume, before_unix_millis) = match self.next_intact()? {
+            Some((frame, offset)) if frame.position.record <= self.next.record => {
+                let record = frame.position.record + frame.records.len() as u64;
+                self.next = Position { offset, record, ..self.next };
+                self.last_unix_millis = Some(frame.unix_millis);
+                return Ok(Entry::Frame(frame));
+            }
+            Some((frame, _)) => (frame.position, Some(frame.unix_millis)),
+            None => (self.end, None),
+        };
+        let from = std::mem::replace(&mut self.next, resume);
+        Ok(Entry::Damage(Damage {
+            file: from.file,
+            path: self.path.clone(),
+            bytes: from.offset.min(resume.offset)..resume.offset,
+            records: from.record..resume.record,
+            after_unix_millis: self.last_unix_millis,
+            before_unix_millis,
+        }))
+    }
+}
+
+impl Iterator for Cursor {
+    type Item = Result<Entry, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        (self.next.record < self.end.record).then(|| self.step())
+    }
+}
+
+/// A segment counts as deleted only while its directory is still recognisably the log's.
+fn ensure_still_mounted(disk: &Disk, segment: &Segment) -> Result<(), Error> {
+    let member = segment.path().with_file_name(crate::format::member_name(segment.header.log));
+    match disk.open_if_present(&member, Access::Read)? {
+        Some(_) => Ok(()),
+        None => Err(Error::io("read", segment.path())(std::io::Error::other(
+            "its directory is gone or has been emptied",
+        ))),
+    }
+}

@@ -1,0 +1,76 @@
+//! Keeps copies of damaged bytes for a later examination.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use crate::fs::{Access, Handle};
+use crate::{Error, Options, Shortage};
+
+const DIRECTORY: &str = "damaged";
+const CHUNK: u64 = 1 << 20;
+
+/// Calls `visit` with each piece of a stretch of a file, until the file ends.
+pub(super) fn for_each_chunk(
+    file: &Handle,
+    bytes: Range<u64>,
+    mut visit: impl FnMut(u64, &[u8]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    for offset in bytes.clone().step_by(CHUNK as usize) {
+        let chunk = file.read(offset, CHUNK.min(bytes.end - offset) as usize)?;
+        if chunk.is_empty() {
+            break;
+        }
+        visit(offset, &chunk)?;
+    }
+    Ok(())
+}
+
+/// Copies part of a file into `damaged/` beside it. Gives `None` if those bytes are absent or
+/// all zero, or if that directory would then hold more than two segments' worth.
+pub(crate) fn keep_aside(
+    options: &Options,
+    path: &Path,
+    bytes: Range<u64>,
+    name: &str,
+) -> Result<Option<PathBuf>, Error> {
+    let disk = &options.environment.disk;
+    let Some(source) = disk.open_if_present(path, Access::Read)? else { return Ok(None) };
+    let bytes = bytes.start..bytes.end.min(source.size()?);
+    let mut blank = true;
+    for_each_chunk(&source, bytes.clone(), |_, chunk| {
+        blank &= chunk.iter().all(|&byte| byte == 0);
+        Ok(())
+    })?;
+    if blank {
+        return Ok(None);
+    }
+
+    let dir = path.with_file_name(DIRECTORY);
+    let target = dir.join(name);
+    let length = bytes.end - bytes.start;
+    let mut kept = 0;
+    for other in disk.list(&dir)?.unwrap_or_default() {
+        if other == name {
+            return Ok(Some(target));
+        }
+        // Even a short copy takes a block.
+        kept += disk.open(&dir.join(other), Access::Read)?.size()?.max(4096);
+    }
+    if kept + length > 2 * options.segment_bytes {
+        return Ok(None);
+    }
+    disk.ensure_dir(&dir)?;
+    let (free, needed) = (disk.free_bytes(&dir)?, length.saturating_add(options.min_free_bytes));
+    if free < needed {
+        return Err(Error::NoRoom(Shortage::DiskFull { path: dir, free, needed }));
+    }
+    let copy = disk.open(&target, Access::Create)?;
+    let start = bytes.start;
+    let copied = for_each_chunk(&source, bytes, |offset, chunk| copy.write(offset - start, chunk))
+        .and_then(|()| copy.sync())
+        .and_then(|()| disk.sync_dir(&dir));
+    if copied.is_err() {
+        let _ = disk.remove(&target);
+    }
+    copied.map(|()| Some(target))
+}

@@ -1,0 +1,98 @@
+//! Lists a log's directories and reads every header, refusing what does not belong.
+
+use std::path::{Path, PathBuf};
+
+use crate::format::{Block, Header, Name};
+use crate::fs::Access;
+use crate::segment::Place;
+use crate::{Error, LogId, Options};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Found {
+    pub place: Place,
+    pub header: Header,
+    /// The two header copies differ, through damage or a crash between their writes.
+    pub copies_differ: bool,
+    pub copy_damaged: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Files {
+    pub log: Option<LogId>,
+    pub found: Vec<Found>,
+    /// Named like segments, with no valid header.
+    pub headless: Vec<PathBuf>,
+    /// For each directory: whether it holds anything of this log.
+    pub in_use: Vec<bool>,
+}
+
+impl Files {
+    pub(crate) fn list(options: &Options, log: Option<LogId>) -> Result<Self, Error> {
+        let mut files =
+            Self { log, in_use: vec![false; options.directories.len()], ..Self::default() };
+        let mut segments = Vec::new();
+        for (directory, dir) in options.directories.iter().enumerate() {
+            for name in options.environment.disk.list(dir)?.unwrap_or_default() {
+                match Name::parse(&name) {
+                    Some(Name::Member(log)) => files.claim(log, directory, &dir.join(name))?,
+                    Some(Name::Segment(_)) => segments.push((directory, dir.join(name))),
+                    None => {}
+                }
+            }
+        }
+        // After all the markers, so that a stray segment is the file that gets the blame.
+        for (directory, path) in segments {
+            files.read(options, directory, path)?;
+        }
+        Ok(files)
+    }
+
+    fn claim(&mut self, log: LogId, directory: usize, path: &Path) -> Result<(), Error> {
+        let ours = *self.log.get_or_insert(log);
+        if log != ours {
+            let reason = format!("belongs to log {log}, but the other files belong to log {ours}");
+            return Err(Error::Refused { path: path.to_owned(), reason });
+        }
+        self.in_use[directory] = true;
+        Ok(())
+    }
+
+    fn read(&mut self, options: &Options, directory: usize, path: PathBuf) -> Result<(), Error> {
+        // Beside a running log, a file may go between the listing and the opening.
+        let Some(file) = options.environment.disk.open_if_present(&path, Access::Read)? else {
+            return Ok(());
+        };
+        let size = file.size()?;
+        let copies = Header::read(&file, size)?;
+        let mut newest: Option<Header> = None;
+        for copy in copies {
+            let reason = match copy {
+                Block::Invalid => continue,
+                Block::UnknownVersion(version) => {
+                    format!("has format version {version}, which this version cannot read")
+                }
+                Block::Valid(header) if header.content_tag != options.content_tag => format!(
+                    "holds records of kind {:#x}, not {:#x}",
+                    header.content_tag, options.content_tag
+                ),
+                Block::Valid(header) => {
+                    self.claim(header.log, directory, &path)?;
+                    let age = |header: &Header| (header.file, header.retired_at.is_some());
+                    newest = newest.into_iter().chain([header]).max_by_key(age);
+                    continue;
+                }
+            };
+            return Err(Error::Refused { path, reason });
+        }
+        match newest {
+            None => self.headless.push(path),
+            Some(header) => self.found.push(Found {
+                place: Place { path, size, directory, suspect: size != header.size },
+                header,
+                copies_differ: copies[0] != copies[1],
+                copy_damaged: copies.contains(&Block::Invalid),
+            }),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,153 @@
+//! Opening a log: look first, then make what was found durable and go on from it.
+
+mod aside;
+mod files;
+mod scan;
+mod survey;
+
+pub(crate) use aside::keep_aside;
+pub use survey::{Gap, Known, Survey, TornTail};
+
+use self::scan::Scan;
+use crate::fs::{Access, Handle, Lock};
+use crate::log::{Change, Directory, Observer, Start};
+use crate::{Error, Log, LogId, Options, Segment};
+
+/// A locked log that has been looked at and not yet changed.
+#[derive(Debug)]
+#[must_use = "nothing is opened until `resume` is called"]
+pub struct Recovery {
+    survey: Survey,
+    locks: Vec<Option<Lock>>,
+    remembered: bool,
+    accept_missing_directory: bool,
+}
+
+impl Recovery {
+    pub(crate) fn begin(options: &Options, known: Option<Known>) -> Result<Self, Error> {
+        options.validate()?;
+        let disk = &options.environment.disk;
+        let locks =
+            options.directories.iter().map(|dir| disk.lock(dir)).collect::<Result<_, _>>()?;
+        let survey = Survey::take(options, known)?;
+        Ok(Self { survey, locks, remembered: known.is_some(), accept_missing_directory: false })
+    }
+
+    /// What was found.
+    pub fn survey(&self) -> &Survey {
+        &self.survey
+    }
+
+    /// Goes on although [a directory is missing](Survey::missing_directory).
+    pub fn accept_missing_directory(self) -> Self {
+        Self { accept_missing_directory: true, ..self }
+    }
+
+    /// Cuts off a torn tail, syncs what was found and opens the log. A new log claims two
+    /// segments; an existing one needs no free space.
+    ///
+    /// # Errors
+    /// [`Error::DirectoryMissing`], or why the directories or a new log's files cannot be made.
+    pub fn resume(self) -> Result<Log, Error> {
+        self.resume_observed(Box::new(|_| {}))
+    }
+
+    /// As [`resume`](Self::resume), telling `observer` of every change. It is called with no
+    /// lock held, never from within a reservation or an append.
+    #[doc(hidden)]
+    pub fn resume_observed(self, observer: Observer) -> Result<Log, Error> {
+        let Self { mut survey, locks, remembered, accept_missing_directory } = self;
+        if let Some(error) = survey.missing_directory().filter(|_| !accept_missing_directory) {
+            return Err(error);
+        }
+        let options = survey.options.clone();
+        let log = survey.log.map_or_else(|| new_identity(&options), Ok)?;
+        let mut directories = Vec::new();
+        for (path, lock) in options.directories.iter().zip(locks) {
+            let mut directory = Directory::new(path.clone(), lock);
+            match directory.join(&options, log) {
+                // A full directory is passed over until it has room.
+                Err(error) if is_full(&error) => observer(Change::Trouble(error)),
+                result => result?,
+            }
+            directories.push(directory);
+        }
+
+        let report = |error| observer(Change::Trouble(error));
+        tidy(&mut survey, &report);
+        let tail = open_tail(&mut survey, &report);
+        let must_claim = !remembered && survey.segments.is_empty();
+        let Survey { segments, spares, end, next_file, next_record, .. } = survey;
+        let start = Start { log, segments, spares, end, tail, next_file, next_record, directories };
+        Log::start(options, start, must_claim, observer)
+    }
+}
+
+fn is_full(error: &Error) -> bool {
+    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
+    matches!(error.io_kind(), Some(StorageFull | QuotaExceeded))
+}
+
+fn new_identity(options: &Options) -> Result<LogId, Error> {
+    let half = || {
+        let random = options.environment.scheduler.random();
+        random.map(u128::from).map_err(Error::io("draw an identity for", &options.directories[0]))
+    };
+    Ok(LogId(half()? << 64 | half()?))
+}
+
+/// Repairs that the log can do without, so their failures are only reported.
+fn tidy(survey: &mut Survey, report: &dyn Fn(Error)) {
+    let options = &survey.options;
+    let disk = &options.environment.disk;
+    for (path, header) in &survey.header_repairs {
+        let repair = |file: Handle| header.write(&file).and_then(|()| file.sync());
+        disk.open(path, Access::Write).and_then(repair).unwrap_or_else(report);
+    }
+    for path in &survey.headless {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let name = format!("{name}.{}", options.environment.scheduler.unix_millis());
+        keep_aside(options, path, 0..u64::MAX, &name)
+            .and_then(|_| disk.remove(path))
+            .unwrap_or_else(report);
+    }
+    // The process that marked a file as spare may have been killed before it synced the mark.
+    for spare in survey.spares.iter_mut().filter(|spare| !spare.suspect) {
+        if let Err(error) = disk.open(&spare.path, Access::Write).and_then(|file| file.sync()) {
+            spare.suspect = true;
+            report(error);
+        }
+    }
+}
+
+/// Makes the last segment durable, and returns it if appends may go on in it.
+fn open_tail(survey: &mut Survey, report: &dyn Fn(Error)) -> Option<Handle> {
+    let scan = survey.tail.take()?;
+    let segment = survey.segments.last_mut()?;
+    let opened = survey.options.environment.disk.open(segment.path(), Access::Write);
+    let settled = opened.and_then(|file| {
+        let rewritten = if segment.place.suspect { Ok(()) } else { rewrite(&file, segment, &scan) };
+        // Synced even if it cannot be written, as on a full copy-on-write disk.
+        file.sync().and(rewritten).map(|()| file)
+    });
+    let file = settled.map_err(report).ok();
+    segment.place.suspect |= file.is_none();
+    let continues = !segment.place.suspect
+        && survey.next_record == scan.end.record
+        && segment.size() <= survey.options.segment_bytes;
+    if !continues {
+        survey.next_record = survey.next_record.max(scan.next_record);
+    }
+    file.filter(|_| continues)
+}
+
+/// Writes again what is not known to be synced: after a failed sync the cache can show bytes
+/// that no later sync would save. Then erases the torn tail, so that it can never turn valid.
+fn rewrite(file: &Handle, segment: &Segment, scan: &Scan) -> Result<(), Error> {
+    segment.header.write(file)?;
+    let unsure = scan.synced.offset..scan.end.offset;
+    aside::for_each_chunk(file, unsure, |offset, chunk| file.write(offset, chunk))?;
+    aside::for_each_chunk(file, scan.torn.clone(), |offset, chunk| {
+        file.write(offset, &vec![0; chunk.len()])
+    })
+}

@@ -1,0 +1,245 @@
+//! Maps a log from its headers, without changing anything.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use super::files::{Files, Found};
+use super::scan::{Scan, scan};
+use crate::format::{HEADER_BLOCK, Header};
+use crate::fs::Access;
+use crate::segment::Place;
+use crate::{Cursor, Error, LogId, Options, Position, Segment};
+
+/// What a caller remembers of a log in a checkpoint of its own. With it, recovery can see that
+/// the end of the log is missing or damaged, and not merely unwritten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Known {
+    /// The log's identity.
+    pub log: LogId,
+    /// The log had been synced this far.
+    pub synced: Position,
+    /// No file ID below this may be used again.
+    pub next_file: u64,
+    /// No record number below this may be used again.
+    pub next_record: u64,
+    /// How many directories the log was using.
+    pub directories: u32,
+}
+
+/// Records whose segments are gone. They were released, or their files were deleted: only the
+/// caller knows which.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gap {
+    /// The absent segments have IDs within this range.
+    pub files: Range<u64>,
+    /// The records.
+    pub records: Range<u64>,
+}
+
+/// Frames after the last whole transaction, which no caller was told were synced.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TornTail {
+    /// The segment.
+    pub path: PathBuf,
+    /// The bytes that recovery cuts off.
+    pub bytes: Range<u64>,
+}
+
+/// A read-only map of a log. It takes no lock, so it also works beside a running log.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Survey {
+    /// The log's identity; `None` if the directories hold no log yet.
+    pub log: Option<LogId>,
+    /// The segments that have not been released, oldest first.
+    pub segments: Vec<Segment>,
+    /// Absent segments that no header shows to have been released.
+    pub gaps: Vec<Gap>,
+    /// The torn tail, if there is one.
+    pub torn_tail: Option<TornTail>,
+    /// Segments with one of their two header copies damaged.
+    pub damaged_headers: Vec<PathBuf>,
+    /// Files named like segments that have no valid header.
+    pub headless: Vec<PathBuf>,
+    /// The end of the committed data.
+    pub end: Position,
+    pub(super) options: Options,
+    pub(super) spares: Vec<Place>,
+    pub(super) header_repairs: Vec<(PathBuf, Header)>,
+    /// The scan of the last segment, if that segment is the end of the log.
+    pub(super) tail: Option<Scan>,
+    pub(super) next_file: u64,
+    pub(super) next_record: u64,
+    in_use: Vec<bool>,
+    expected_directories: u32,
+}
+
+impl Survey {
+    /// Maps the log.
+    ///
+    /// # Errors
+    /// [`Error::Refused`] for files of another log or version; [`Error::Io`] if one cannot be read.
+    pub fn take(options: &Options, known: Option<Known>) -> Result<Self, Error> {
+        let files = Files::list(options, known.map(|known| known.log))?;
+        let mut survey = Self {
+            log: files.log,
+            segments: Vec::new(),
+            gaps: Vec::new(),
+            torn_tail: None,
+            damaged_headers: Vec::new(),
+            headless: files.headless,
+            end: Position::default(),
+            options: options.clone(),
+            spares: Vec::new(),
+            header_repairs: Vec::new(),
+            tail: None,
+            next_file: known.map_or(1, |known| known.next_file.max(1)),
+            next_record: known.map_or(0, |known| known.next_record),
+            in_use: files.in_use,
+            expected_directories: 0,
+        };
+        let released_below = files.found.iter().map(|f| f.header.released_below).max().unwrap_or(0);
+        let chain = survey.order(files.found)?;
+        let newest = chain.last().map(|found| found.header.directories);
+        survey.expected_directories = known.map(|known| known.directories).or(newest).unwrap_or(0);
+
+        let synced = known.map(|known| known.synced).unwrap_or_default();
+        for (index, found) in chain.iter().enumerate() {
+            let next = chain.get(index + 1).map(|next| &next.header);
+            survey.link(found, next, synced, released_below)?;
+        }
+        if synced.file > survey.end.file {
+            survey.note_gap(synced, released_below);
+            survey.end = synced;
+            survey.tail = None;
+        }
+        survey.next_file = survey.next_file.max(survey.end.file.saturating_add(1));
+        survey.next_record = survey.next_record.max(survey.end.record).max(released_below);
+        Ok(survey)
+    }
+
+    /// Sorts the files that have held records by file ID; the others are spares.
+    fn order(&mut self, mut files: Vec<Found>) -> Result<Vec<Found>, Error> {
+        files.sort_by_key(|found| (found.header.file, found.header.retired_at.is_some()));
+        let mut chain: Vec<Found> = Vec::new();
+        for found in files {
+            let twin = chain.last().filter(|last| last.header.file == found.header.file);
+            match twin {
+                Some(twin) if found.header.retired_at.is_none() => {
+                    let reason = format!("has the same file ID as {}", twin.place.path.display());
+                    return Err(Error::Refused { path: found.place.path, reason });
+                }
+                None if found.header.file > 0 => chain.push(found),
+                _ => self.spares.push(found.place),
+            }
+        }
+        Ok(chain)
+    }
+
+    /// Adds the next file of the chain.
+    fn link(
+        &mut self,
+        found: &Found,
+        next: Option<&Header>,
+        synced: Position,
+        released_below: u64,
+    ) -> Result<(), Error> {
+        let Found { place, header, .. } = found;
+        if next.is_some_and(|next| next.previous.file < header.file) {
+            // The log passed over this file, because its first write failed.
+            self.spares.push(Place { suspect: true, ..place.clone() });
+            return Ok(());
+        }
+        self.note_gap(header.previous, released_below);
+        self.tail = None;
+        let start = header.start();
+        let within = |end: Position| Position {
+            file: start.file,
+            offset: end.offset.clamp(HEADER_BLOCK, header.data_end()),
+            record: end.record.max(start.record),
+        };
+        if let Some(record) = header.retired_at {
+            self.end = within(Position { record, ..start });
+            self.spares.push(place.clone());
+            return Ok(());
+        }
+        let mut end = match next {
+            Some(next) if next.previous.file == header.file => within(next.previous),
+            _ => {
+                let from = if synced.file == header.file { within(synced) } else { start };
+                self.scan(found, from, next)?
+            }
+        };
+        if let Some(next) = next {
+            end.record = end.record.min(next.first_record);
+        }
+        if start.record < self.end.record || end.record < start.record {
+            let reason = "holds record numbers that another segment holds too".to_owned();
+            return Err(Error::Refused { path: place.path.clone(), reason });
+        }
+        if found.copy_damaged {
+            self.damaged_headers.push(place.path.clone());
+        }
+        if found.copies_differ && !place.suspect {
+            self.header_repairs.push((place.path.clone(), *header));
+        }
+        self.end = end;
+        self.segments.push(Segment { place: place.clone(), header: *header, end });
+        Ok(())
+    }
+
+    fn scan(
+        &mut self,
+        found: &Found,
+        from: Position,
+        next: Option<&Header>,
+    ) -> Result<Position, Error> {
+        let path = &found.place.path;
+        let file = self.options.environment.disk.open(path, Access::Read)?;
+        let below = next.map_or(u64::MAX, |next| next.previous.record);
+        let scan = scan(file, &found.header, from, below)?;
+        let end = scan.end;
+        if next.is_none() {
+            let torn = TornTail { path: path.clone(), bytes: scan.torn.clone() };
+            self.torn_tail = Some(torn).filter(|torn| !torn.bytes.is_empty());
+            self.tail = Some(scan);
+        }
+        Ok(end)
+    }
+
+    /// Notes what lies between the end so far and `until`.
+    fn note_gap(&mut self, until: Position, released_below: u64) {
+        let records = self.end.record.max(released_below)..until.record;
+        if !records.is_empty() {
+            let files = self.end.file.saturating_add(1)..until.file.saturating_add(1);
+            self.gaps.push(Gap { files, records });
+        }
+    }
+
+    /// The path and size of each file that waits to be reused.
+    pub fn spares(&self) -> impl Iterator<Item = (&std::path::Path, u64)> {
+        self.spares.iter().map(|place| (place.path.as_path(), place.size))
+    }
+
+    /// Reads a segment from the frame that holds `from.record`, at or after `from.offset`.
+    ///
+    /// # Errors
+    /// If the file cannot be opened.
+    pub fn read(&self, segment: &Segment, from: Position) -> Result<Cursor, Error> {
+        Cursor::open(&self.options.environment.disk, segment, from)
+    }
+
+    /// [`Error::DirectoryMissing`], if fewer directories hold the log than it last used. That is
+    /// harmless only when one was taken off the list and the caller misses no record.
+    pub fn missing_directory(&self) -> Option<Error> {
+        let found = self.in_use.iter().filter(|&&in_use| in_use).count() as u32;
+        (found < self.expected_directories).then(|| {
+            let listed = self.options.directories.iter().zip(&self.in_use);
+            let empty =
+                listed.filter(|(_, in_use)| !**in_use).map(|(dir, _)| dir.clone()).collect();
+            Error::DirectoryMissing { expected: self.expected_directories, found, empty }
+        })
+    }
+}

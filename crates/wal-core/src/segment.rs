@@ -1,0 +1,86 @@
+//! The names of things in a log.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use crate::format::{HEADER_BLOCK, Header};
+
+/// The random identity that ties a log's files together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LogId(pub u128);
+
+impl fmt::Display for LogId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+/// A boundary between frames. The default lies before everything.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Position {
+    /// The segment's file ID, from 1.
+    pub file: u64,
+    /// The byte offset in that file.
+    pub offset: u64,
+    /// The number of the record that starts there.
+    pub record: u64,
+}
+
+/// A file that holds records.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    pub(crate) place: Place,
+    pub(crate) header: Header,
+    pub(crate) end: Position,
+}
+
+impl Segment {
+    /// Its file ID.
+    pub fn id(&self) -> u64 {
+        self.header.file
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.place.path
+    }
+
+    /// The file's size.
+    pub fn size(&self) -> u64 {
+        self.place.size
+    }
+
+    /// The numbers of its committed records, which have no gaps.
+    pub fn records(&self) -> Range<u64> {
+        self.header.first_record..self.end.record
+    }
+
+    /// Where its first frame is.
+    pub fn start(&self) -> Position {
+        self.header.start()
+    }
+
+    /// Where its committed frames end.
+    pub fn end(&self) -> Position {
+        self.end
+    }
+}
+
+/// A file on disk, whatever it holds at present.
+#[derive(Clone, Debug)]
+pub(crate) struct Place {
+    pub path: PathBuf,
+    pub size: u64,
+    /// Its index in [`Options::directories`](crate::Options::directories).
+    pub directory: usize,
+    /// A write to it failed, or it was cut: it is deleted rather than reused.
+    pub suspect: bool,
+}
+
+impl Place {
+    /// The bytes that frames may use.
+    pub(crate) fn room(&self) -> u64 {
+        self.size.saturating_sub(2 * HEADER_BLOCK)
+    }
+}

@@ -1,0 +1,89 @@
+//! One file's bytes, as the cache shows them and as the disk holds them.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+
+const SECTOR: usize = 512;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Content {
+    pub cached: Vec<u8>,
+    durable: Vec<u8>,
+    /// Every state that each unsynced sector has been in.
+    dirty: BTreeMap<usize, Vec<Vec<u8>>>,
+}
+
+fn sector_of(bytes: &[u8], sector: usize) -> &[u8] {
+    let start = (sector * SECTOR).min(bytes.len());
+    &bytes[start..(start + SECTOR).min(bytes.len())]
+}
+
+fn overwrite(bytes: &mut [u8], sector: usize, with: &[u8]) {
+    let target = bytes.get_mut(sector * SECTOR..).unwrap_or_default();
+    let length = with.len().min(target.len());
+    target[..length].copy_from_slice(&with[..length]);
+}
+
+impl Content {
+    pub(super) fn synced(bytes: Vec<u8>) -> Self {
+        Self { durable: bytes.clone(), cached: bytes, dirty: BTreeMap::new() }
+    }
+
+    pub(super) fn extend_to(&mut self, size: usize) {
+        if self.cached.len() < size {
+            self.cached.resize(size, 0);
+        }
+    }
+
+    pub(super) fn write(&mut self, offset: usize, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
+        let end = offset + bytes.len();
+        self.extend_to(end);
+        self.cached[offset..end].copy_from_slice(bytes);
+        for sector in offset / SECTOR..end.div_ceil(SECTOR) {
+            self.dirty.entry(sector).or_default().push(sector_of(&self.cached, sector).to_vec());
+        }
+    }
+
+    pub(super) fn sync(&mut self) {
+        self.durable.resize(self.cached.len(), 0);
+        for sector in std::mem::take(&mut self.dirty).into_keys() {
+            overwrite(&mut self.durable, sector, sector_of(&self.cached, sector));
+        }
+    }
+
+    /// Saves an arbitrary part of what is unsynced: nothing, all, or a mix.
+    fn save_some(&mut self, rng: &mut Rng) -> Vec<usize> {
+        let percent = [0, 30, 70, 95, 100][rng.usize(..5)];
+        if rng.u8(..100) < percent {
+            self.durable.resize(self.cached.len(), 0);
+        }
+        let dirty = std::mem::take(&mut self.dirty);
+        for (&sector, states) in &dirty {
+            if rng.u8(..100) < percent {
+                let state =
+                    if percent == 100 { states.len() - 1 } else { rng.usize(..states.len()) };
+                overwrite(&mut self.durable, sector, &states[state]);
+            }
+        }
+        dirty.into_keys().collect()
+    }
+
+    pub(super) fn fail_sync(&mut self, rng: &mut Rng) {
+        let sectors = self.save_some(rng);
+        if rng.bool() {
+            for sector in sectors {
+                overwrite(&mut self.cached, sector, &[0; SECTOR]);
+                overwrite(&mut self.cached, sector, sector_of(&self.durable, sector));
+            }
+        }
+    }
+
+    pub(super) fn lose_power(&mut self, rng: &mut Rng) {
+        self.save_some(rng);
+        self.cached = self.durable.clone();
+    }
+}

@@ -1,0 +1,163 @@
+//! The simulated machine: its names, its volumes, and what a restart leaves of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, ErrorKind};
+use std::path::{Component, Path, PathBuf};
+
+use fastrand::Rng;
+
+use super::content::Content;
+use super::{Call, Fault, Operation};
+
+pub(super) type Rule = Box<dyn FnMut(Call<'_>) -> Option<Fault> + Send>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Node {
+    Directory,
+    File(u64),
+}
+
+pub(super) struct Machine {
+    pub rng: Rng,
+    pub steps: u64,
+    pub rule: Option<Rule>,
+    /// `Kill` or `PowerLoss`, until the restart.
+    pub down: Option<Fault>,
+    /// Handles from before a restart are dead.
+    pub boot: u64,
+    pub names: BTreeMap<PathBuf, Node>,
+    durable_names: BTreeMap<PathBuf, Node>,
+    pub contents: BTreeMap<u64, Content>,
+    next_inode: u64,
+    pub locks: BTreeSet<PathBuf>,
+    /// The size of the volume mounted at each path.
+    pub volumes: BTreeMap<PathBuf, u64>,
+    pub copy_on_write: bool,
+}
+
+/// Relative paths start at the root.
+pub(super) fn absolute(path: &Path) -> PathBuf {
+    let names = path.components().filter(|part| matches!(part, Component::Normal(_)));
+    Path::new("/").components().chain(names).collect()
+}
+
+impl Machine {
+    pub(super) fn new(seed: u64) -> Self {
+        let root = BTreeMap::from([(PathBuf::from("/"), Node::Directory)]);
+        Self {
+            rng: Rng::with_seed(seed),
+            steps: 0,
+            rule: None,
+            down: None,
+            boot: 0,
+            names: root.clone(),
+            durable_names: root,
+            contents: BTreeMap::new(),
+            next_inode: 0,
+            locks: BTreeSet::new(),
+            volumes: BTreeMap::new(),
+            copy_on_write: false,
+        }
+    }
+
+    /// Counts a call and gives the fault that it meets.
+    pub(super) fn enter(&mut self, operation: Operation, path: &Path) -> io::Result<Option<Fault>> {
+        if let Some(error) = self.down.and_then(Fault::error) {
+            return Err(error);
+        }
+        let call = Call { step: self.steps, operation, path };
+        self.steps += 1;
+        let fault = self.rule.as_mut().and_then(|rule| rule(call));
+        self.down = fault.filter(|fault| matches!(fault, Fault::Kill | Fault::PowerLoss));
+        Ok(fault)
+    }
+
+    /// For calls that a fault stops before they have done anything.
+    pub(super) fn attempt(
+        &mut self,
+        operation: Operation,
+        path: &Path,
+    ) -> io::Result<Option<Fault>> {
+        let fault = self.enter(operation, path)?;
+        fault.and_then(Fault::error).map_or(Ok(fault), Err)
+    }
+
+    pub(super) fn node(&self, path: &Path) -> io::Result<Node> {
+        self.names.get(path).copied().ok_or_else(|| ErrorKind::NotFound.into())
+    }
+
+    pub(super) fn add(&mut self, path: &Path, content: Option<Content>) -> io::Result<Node> {
+        if self.names.contains_key(path) {
+            return Err(ErrorKind::AlreadyExists.into());
+        }
+        if self.node(path.parent().unwrap_or(path))? != Node::Directory {
+            return Err(ErrorKind::NotADirectory.into());
+        }
+        let node = content.map_or(Node::Directory, |content| {
+            self.next_inode += 1;
+            self.contents.insert(self.next_inode, content);
+            Node::File(self.next_inode)
+        });
+        self.names.insert(path.to_owned(), node);
+        Ok(node)
+    }
+
+    pub(super) fn sync_dir(&mut self, dir: &Path) {
+        let inside = |path: &PathBuf| path.parent() == Some(dir);
+        self.durable_names.retain(|path, _| !inside(path));
+        let entries = self.names.iter().filter(|(path, _)| inside(path));
+        self.durable_names.extend(entries.map(|(path, node)| (path.clone(), *node)));
+        self.forget_unnamed();
+    }
+
+    fn forget_unnamed(&mut self) {
+        let nodes = self.names.values().chain(self.durable_names.values());
+        let named: BTreeSet<u64> = nodes
+            .filter_map(|node| if let Node::File(inode) = node { Some(*inode) } else { None })
+            .collect();
+        self.contents.retain(|inode, _| named.contains(inode));
+    }
+
+    pub(super) fn used_bytes(&self, under: &Path) -> u64 {
+        let nodes = self.names.iter().filter(|(path, _)| path.starts_with(under));
+        let size = |(_, node): (_, &Node)| match node {
+            Node::File(inode) => self.contents[inode].cached.len() as u64,
+            Node::Directory => 0,
+        };
+        nodes.map(size).sum()
+    }
+
+    pub(super) fn free_bytes(&self, path: &Path) -> u64 {
+        let volume = self.volumes.iter().rfind(|(root, _)| path.starts_with(root));
+        let (root, size) = volume.map_or((Path::new("/"), 1 << 40), |(root, size)| (root, *size));
+        size.saturating_sub(self.used_bytes(root))
+    }
+
+    pub(super) fn restart(&mut self) {
+        if self.down.take() != Some(Fault::Kill) {
+            self.lose_power();
+        }
+        self.boot += 1;
+        self.rule = None;
+        self.locks.clear();
+    }
+
+    fn lose_power(&mut self) {
+        let paths: BTreeSet<_> =
+            self.names.keys().chain(self.durable_names.keys()).cloned().collect();
+        let mut left = BTreeMap::new();
+        // Sorted, so that a directory's fate is known before its entries'.
+        for path in paths {
+            let names = if self.rng.bool() { &self.names } else { &self.durable_names };
+            if let Some(node) = names.get(&path)
+                && path.parent().is_none_or(|parent| left.contains_key(parent))
+            {
+                left.insert(path, *node);
+            }
+        }
+        self.durable_names = left.clone();
+        self.names = left;
+        self.forget_unnamed();
+        self.contents.values_mut().for_each(|content| content.lose_power(&mut self.rng));
+    }
+}

@@ -1,0 +1,138 @@
+use proptest::prelude::*;
+use wal_core::Shortage;
+use wal_core::sim::{Fault, Operation};
+
+use crate::*;
+
+fn release_sealed(log: &Log) {
+    log.sealed().into_iter().for_each(|file| assert!(log.release(file)));
+}
+
+#[test]
+fn a_full_disk_refuses_appends_until_a_segment_is_released() {
+    let fixture = Fixture::new(1);
+    let log = fixture.open();
+    fixture.sim.disk().set_volume_size("/", 0);
+    for round in 0..10 {
+        let error = (0..).find_map(|n| commit(&log, [n]).err()).unwrap();
+        assert!(
+            matches!(error, Error::NoRoom(Shortage::DiskFull { .. })),
+            "round {round}: {error}"
+        );
+        release_sealed(&log);
+        commit(&log, [0]).unwrap();
+    }
+    assert_eq!(log.usage().bytes, 2 * SEGMENT);
+}
+
+#[test]
+fn growth_stops_at_the_byte_limit_and_at_the_free_space_floor() {
+    let mut fixture = Fixture::new(2);
+    fixture.options.max_bytes = 5 * SEGMENT;
+    let log = fixture.open();
+    let error = (0..).find_map(|n| commit(&log, [n]).err()).unwrap();
+    assert!(matches!(error, Error::NoRoom(Shortage::ByteLimit { .. })), "{error}");
+    assert_eq!(fixture.sim.disk().used_bytes("/"), 5 * SEGMENT);
+    drop(log);
+
+    fixture.options.max_bytes = u64::MAX;
+    fixture.options.min_free_bytes = 3 * SEGMENT;
+    fixture.sim.disk().set_volume_size("/", 10 * SEGMENT);
+    let log = fixture.open();
+    (0..).find_map(|n| commit(&log, [n]).err()).unwrap();
+    assert_eq!(fixture.sim.disk().used_bytes("/"), 7 * SEGMENT);
+}
+
+#[test]
+fn space_comes_back_after_a_backlog_and_released_records_do_not() {
+    let fixture = Fixture::new(3);
+    let log = fixture.open();
+    fill(&log, 0..400);
+    assert!(log.usage().files > 15);
+    release_sealed(&log);
+    fixture.settle();
+    assert_eq!(fixture.sim.disk().used_bytes("/"), 3 * SEGMENT);
+
+    let kept = intact(&log);
+    drop(log);
+    let recovery = Log::recover(&fixture.options, None).unwrap();
+    assert_eq!(recovery.survey().gaps, []);
+    assert_eq!(intact(&recovery.resume().unwrap()), kept);
+}
+
+#[test]
+fn a_full_or_failing_directory_is_passed_over() {
+    let mut fixture = Fixture::new(4);
+    fixture.options.directories = ["/full", "/failing", "/good"].map(PathBuf::from).to_vec();
+    let disk = fixture.sim.disk();
+    disk.set_volume_size("/full", 0);
+    disk.set_volume_size("/good", 1 << 20);
+    disk.inject(|call| {
+        (call.operation == Operation::Write && call.path.starts_with("/failing"))
+            .then_some(Fault::Io)
+    });
+    let log = fixture.open();
+    fill(&log, 0..100);
+    assert!(log.segments().iter().all(|segment| segment.path().starts_with("/good")));
+}
+
+#[test]
+fn files_follow_a_changed_segment_size() {
+    let mut fixture = Fixture::new(5);
+    fill(&fixture.open(), 0..50);
+    for size in [4 * SEGMENT, SEGMENT / 2] {
+        fixture.options.segment_bytes = size;
+        let log = fixture.open();
+        for _ in 0..6 {
+            fill(&log, 0..100);
+            release_sealed(&log);
+        }
+        fixture.settle();
+        assert_eq!(log.usage().bytes, log.usage().files as u64 * size);
+    }
+}
+
+#[test]
+fn a_log_down_to_one_file_on_a_full_disk_reuses_it() {
+    let fixture = Fixture::new(6);
+    fill(&fixture.open(), 0..1);
+    fixture.sim.disk().set_content("/log/segment-000002.wal", None);
+    fixture.sim.disk().set_volume_size("/", 0);
+    let log = fixture.open();
+    (0..).find_map(|n| commit(&log, [n]).err()).unwrap();
+    release_sealed(&log);
+    commit(&log, [99]).unwrap();
+    assert_eq!(intact(&log), [99]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::with_cases(100)
+    })]
+
+    #[test]
+    fn whatever_is_reserved_can_be_appended_in_any_order(
+        sizes in prop::collection::vec(prop_oneof![1..500_usize, 1..24_000_usize], 1..40),
+        order in any::<[prop::sample::Index; 32]>(),
+    ) {
+        let mut fixture = Fixture::new(7);
+        fixture.options.max_bytes = 5 * SEGMENT;
+        let log = fixture.open();
+        let mut reserved = Vec::new();
+        for (step, size) in sizes.into_iter().enumerate() {
+            let records: Records = [vec![b'0'; size]].into_iter().collect();
+            reserved.extend(log.try_reserve(records.bytes()).ok().map(|room| (room, records)));
+            fixture.settle();
+            if step % 7 == 6 && !reserved.is_empty() {
+                let (room, records) = reserved.remove(order[step % 32].index(reserved.len()));
+                prop_assert!(log.append_reserved(room, records).is_ok());
+            }
+        }
+        while !reserved.is_empty() {
+            let (room, records) = reserved.remove(order[reserved.len() % 32].index(reserved.len()));
+            prop_assert!(log.append_reserved(room, records).is_ok());
+        }
+    }
+}
