@@ -27,7 +27,8 @@ impl State {
     }
 
     fn files_of_size(&self, size: u64) -> usize {
-        let places = self.segments.values().map(|segment| &segment.place).chain(&self.spares);
+        let segments = self.segments.values().chain(&self.released);
+        let places = segments.map(|segment| &segment.place).chain(&self.spares);
         places.filter(|place| place.size == size && !place.suspect).count()
     }
 
