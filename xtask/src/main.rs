@@ -1,1 +1,5 @@
+//! Penstock's automation, run as `cargo xtask`.
+
+mod faults;
+
 fn main() {}
