@@ -86,8 +86,8 @@ fn files_follow_a_changed_segment_size() {
         for _ in 0..6 {
             fill(&log, 0..100);
             release_sealed(&log);
+            fixture.settle();
         }
-        fixture.settle();
         assert_eq!(log.usage().bytes, log.usage().files as u64 * size);
     }
 }
