@@ -1,1 +1,47 @@
-//! x
+//! Penstock as a library: the whole agent, with room for your own sources and sinks.
+//!
+//! - A [`Source`] puts batches through its [`Intake`], which waits when a channel is full.
+//! - A [`Sink`] gets a [`Delivery`] and says which events are delivered. The agent commits,
+//!   retries and backs off, and replaces a sink that panics or hangs.
+//! - Keys that are read through [`Settings`] are checked by `check` and listed by `manual`.
+//!
+//! ```no_run
+//! use agent::{Delivery, Kind, Registry, Sink, SinkSetup};
+//!
+//! struct Print(String);
+//!
+//! impl Sink for Print {
+//!     fn send(&mut self, delivery: Delivery) -> anyhow::Result<()> {
+//!         for event in delivery.events() {
+//!             println!("{}{}", self.0, event.body().escape_ascii());
+//!         }
+//!         delivery.delivered();
+//!         Ok(())
+//!     }
+//! }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     let print = Kind::new("print", "Prints each body.", |settings| {
+//!         let prefix: String = settings.key("prefix", "Goes before each body.").or(">");
+//!         SinkSetup::new(move || Ok(Print(prefix.clone())))
+//!     });
+//!     agent::main(&Registry::default().with_sink(print))
+//! }
+//! ```
+
+mod channel;
+mod cli;
+mod config;
+mod net;
+mod registry;
+mod run;
+mod sink;
+mod source;
+mod text;
+
+pub use cli::main;
+pub use config::{ByteSize, Key, Settings, Value};
+pub use registry::{Kind, Registry};
+pub use sink::{Delivery, Sink, SinkSetup};
+pub use source::{Accepted, Intake, MAX_EVENT_BYTES, Refusal, Running, Source};
+pub use tx::{Batch, BatchBuilder, Event, Size};

@@ -30,9 +30,9 @@ struct Leg<'a> {
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Receipts {
-    /// One for each required channel.
-    pub required: Vec<Receipt>,
-    /// The optional channels that went without, by the order in which all channels were added.
+    /// Each required channel, by the order in which all channels were added, and its receipt.
+    pub required: Vec<(usize, Receipt)>,
+    /// The optional channels that went without, likewise.
     pub missed: Vec<(usize, PutError)>,
 }
 
@@ -113,7 +113,7 @@ impl<'a> FanOut<'a> {
         let mut legs = self.legs.into_iter();
         for (permit, leg) in permits.into_iter().zip(&mut legs) {
             let blame = leg.blame();
-            receipts.required.push(permit.put(leg.batch).map_err(blame)?);
+            receipts.required.push((leg.place, permit.put(leg.batch).map_err(blame)?));
         }
         for Leg { place, channel, batch, .. } in legs {
             let permit = channel.reserve(batch.size(), Duration::ZERO);

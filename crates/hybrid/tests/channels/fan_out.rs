@@ -43,6 +43,6 @@ fn a_full_optional_channel_is_not_waited_for() {
     let receipts = fan_out.put(WAIT).unwrap();
     assert_eq!(fixture.sim.now(), before);
     assert!(matches!(receipts.missed[..], [(0, PutError::Full(_))]));
-    receipts.required[0].acknowledged().unwrap();
+    receipts.required[0].1.acknowledged().unwrap();
     assert_eq!((drain(&*file), drain(&*spare)), (seq(0..5), seq(0..5)));
 }

@@ -1,0 +1,226 @@
+//! Channels as a configuration describes them: their keys, directories and segment size.
+
+pub(crate) mod flume;
+mod keys;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use hybrid::{HybridChannel, HybridOptions};
+pub(crate) use keys::kinds;
+use tx::{
+    Channel, FileChannel, FileOptions, MemoryChannel, MemoryOptions, Notice, Size, StorageError,
+};
+
+use crate::text::{self, Throttle};
+use crate::{MAX_EVENT_BYTES, Settings};
+
+const MIN_SEGMENT_BYTES: u64 = 16 << 10;
+const MAX_SEGMENT_BYTES: u64 = 64 << 20;
+
+#[derive(Debug)]
+pub(crate) enum Storage {
+    Memory(MemoryOptions),
+    File(FileOptions),
+    Hybrid(HybridOptions),
+}
+
+/// What a channel's keys say, before its name and its neighbours are known.
+pub(crate) struct ChannelSetup {
+    storage: Storage,
+    keep_alive: Duration,
+    disk: Option<DiskSetup>,
+}
+
+struct DiskSetup {
+    checkpoint_dir: Option<PathBuf>,
+    data_dirs: Option<Vec<PathBuf>>,
+    max_file_bytes: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct ChannelPlan {
+    pub name: String,
+    pub storage: Storage,
+    pub keep_alive: Duration,
+}
+
+impl ChannelPlan {
+    /// Settles the directories and the segment size, and checks them against earlier channels.
+    pub(crate) fn new(
+        agent: &str,
+        name: &str,
+        setup: ChannelSetup,
+        settings: &mut Settings,
+        others: &[Self],
+    ) -> Self {
+        let ChannelSetup { mut storage, keep_alive, disk } = setup;
+        if let (Storage::File(file) | Storage::Hybrid(HybridOptions { file, .. }), Some(disk)) =
+            (&mut storage, disk)
+        {
+            let mut default = |key, part| default_directory(agent, name, part, key, settings);
+            file.checkpoint_dir =
+                disk.checkpoint_dir.unwrap_or_else(|| default("checkpointDir", "checkpoint"));
+            file.data_dirs = disk.data_dirs.unwrap_or_else(|| vec![default("dataDirs", "data")]);
+            check_directories(file, settings, others);
+            choose_segment_size(file, disk.max_file_bytes, settings);
+            log_notices(name, file);
+        }
+        Self { name: name.to_owned(), storage, keep_alive }
+    }
+
+    pub(crate) fn file(&self) -> Option<&FileOptions> {
+        match &self.storage {
+            Storage::Memory(_) => None,
+            Storage::File(file) | Storage::Hybrid(HybridOptions { file, .. }) => Some(file),
+        }
+    }
+
+    pub(crate) fn max_batch(&self) -> Size {
+        match &self.storage {
+            Storage::Memory(options) => options.max_batch(),
+            Storage::File(options) => options.max_batch(),
+            Storage::Hybrid(options) => options.max_batch(),
+        }
+    }
+
+    pub(crate) fn lease_timeout(&self) -> Duration {
+        match &self.storage {
+            Storage::Memory(options) => options.lease_timeout,
+            Storage::File(file) | Storage::Hybrid(HybridOptions { file, .. }) => file.lease_timeout,
+        }
+    }
+
+    pub(crate) fn open(&self) -> anyhow::Result<Arc<dyn Channel>> {
+        let opened = match &self.storage {
+            Storage::Memory(options) => {
+                MemoryChannel::new(options).map(|channel| Arc::new(channel) as _)
+            }
+            Storage::File(options) => {
+                FileChannel::open(options).map(|channel| Arc::new(channel) as _)
+            }
+            Storage::Hybrid(options) => {
+                HybridChannel::open(options).map(|channel| Arc::new(channel) as _)
+            }
+        };
+        opened.map_err(explain).with_context(|| format!("cannot open channel {}", self.name))
+    }
+}
+
+/// Adds what an operator can do about a channel that does not open.
+pub(crate) fn explain(error: StorageError) -> anyhow::Error {
+    let advice = match error {
+        StorageError::NoRoom(_) => {
+            "; a new channel claims two segments, so free some space or lower maxFileSize"
+        }
+        StorageError::DirectoryMissing { .. } => {
+            ", or if it is gone for good, run `penstock channel repair`"
+        }
+        _ => "",
+    };
+    anyhow::anyhow!("{error}{advice}")
+}
+
+fn default_directory(
+    agent: &str,
+    channel: &str,
+    part: &str,
+    key: &str,
+    settings: &mut Settings,
+) -> PathBuf {
+    let Some(home) = std::env::home_dir() else {
+        settings.error(key, "is unset, and there is no home directory for its default", "set it");
+        return PathBuf::new();
+    };
+    if let Some(file) = flume::find_file(&flume::default_directory(&home, part)) {
+        let problem =
+            format!("is unset, and Flume's default directory holds its file {}", file.display());
+        settings.error(key, problem, FLUME_BACKLOG);
+    }
+    // Names have no dots, so once slashes are escaped each stays one path segment.
+    let segment = |name: &str| name.replace('%', "%25").replace('/', "%2F").replace('\0', "%00");
+    home.join(".penstock").join(segment(agent)).join(segment(channel)).join(part)
+}
+
+const FLUME_BACKLOG: &str = "Penstock does not read Flume's files, and any events in them would be stranded; \
+    let Flume deliver them, then move its files away or choose other directories";
+
+/// The same directory under any of its names, whether or not it exists yet.
+fn identity(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let resolve =
+        |known: &Path| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?));
+    path.ancestors().find_map(resolve).unwrap_or_else(|| path.clone())
+}
+
+fn check_directories(file: &FileOptions, settings: &mut Settings, others: &[ChannelPlan]) {
+    let data_dirs = file.data_dirs.iter().map(|dir| ("dataDirs", dir));
+    let mut seen = Vec::new();
+    for (key, dir) in data_dirs.chain([("checkpointDir", &file.checkpoint_dir)]) {
+        if let Some(found) = flume::find_file(dir) {
+            settings.error(key, format!("holds Flume's file {}", found.display()), FLUME_BACKLOG);
+        }
+        let dir = identity(dir);
+        let uses_it = |other: &&ChannelPlan| {
+            other.file().is_some_and(|f| {
+                f.data_dirs.iter().chain([&f.checkpoint_dir]).any(|d| identity(d) == dir)
+            })
+        };
+        if let Some(other) = others.iter().find(uses_it) {
+            let problem = format!("shares {} with channel {}", dir.display(), other.name);
+            settings.error(key, problem, "give each channel directories of its own");
+        } else if key == "dataDirs" && seen.contains(&dir) {
+            settings.error(key, format!("lists {} twice", dir.display()), "remove one");
+        }
+        seen.push(dir);
+    }
+}
+
+/// Several segments must fit in every limit, so that some can drain while others fill.
+pub(crate) fn largest_segment(file: &FileOptions) -> [(&'static str, u64); 2] {
+    let volume =
+        |dir: &PathBuf| identity(dir).ancestors().find_map(|known| fs2::total_space(known).ok());
+    let volume = file.data_dirs.iter().filter_map(volume).filter(|&bytes| bytes > 0).max();
+    let by_volume =
+        volume.map_or(u64::MAX, |bytes| bytes / 8).clamp(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES);
+    let by_limit = file.max_disk_bytes.saturating_sub(FileOptions::CHECKPOINT_BYTES) / 4;
+    [("diskByteCapacity", by_limit), ("dataDirs", by_volume)]
+}
+
+fn choose_segment_size(file: &mut FileOptions, max_file_bytes: u64, settings: &mut Settings) {
+    let bounds = largest_segment(file).into_iter().chain([("maxFileSize", max_file_bytes)]);
+    let (key, bytes) =
+        bounds.min_by_key(|(_, bytes)| *bytes).unwrap_or(("maxFileSize", max_file_bytes));
+    file.segment_bytes = bytes.max(MIN_SEGMENT_BYTES) / 4096 * 4096;
+    let holds = file.max_batch().bytes;
+    if bytes < MIN_SEGMENT_BYTES {
+        let least = if key == "maxFileSize" {
+            MIN_SEGMENT_BYTES
+        } else {
+            4 * MIN_SEGMENT_BYTES + FileOptions::CHECKPOINT_BYTES
+        };
+        settings.error(key, "is too small", format!("give it {} or more", text::bytes(least)));
+    } else if holds < MAX_EVENT_BYTES as u64 + 1024 {
+        let problem = format!(
+            "limits segments to {}, which cannot hold the largest permitted event, {}",
+            text::bytes(file.segment_bytes),
+            text::bytes(MAX_EVENT_BYTES as u64)
+        );
+        settings.warn(
+            key,
+            problem,
+            format!("an event or a client's batch above {holds} bytes will be refused"),
+        );
+    }
+}
+
+pub(crate) fn log_notices(channel: &str, file: &mut FileOptions) {
+    let (name, trouble) = (channel.to_owned(), Throttle::default());
+    file.on_notice(move |notice| match notice {
+        Notice::Trouble(_) => trouble.warn(format_args!("channel {name}: {notice}")),
+        Notice::Lost(_) => tracing::error!("channel {name}: {notice}"),
+        _ => tracing::warn!("channel {name}: {notice}"),
+    });
+}

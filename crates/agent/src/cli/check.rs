@@ -1,0 +1,90 @@
+//! `penstock check`, and the same check before anything runs.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{anyhow, bail};
+
+use super::{Failure, say};
+use crate::Registry;
+use crate::config::{Checked, Document, Plan, Severity};
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Args {
+    /// A Flume properties file; may be repeated
+    #[arg(short = 'f', long = "conf-file", value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// The agent to check; without it, all of them
+    #[arg(short, long)]
+    name: Option<String>,
+    /// Treat warnings as errors
+    #[arg(long)]
+    strict: bool,
+}
+
+pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure> {
+    let mut checked = Checked::new(&Document::read(&args.files)?, args.name.as_deref(), registry);
+    if args.strict {
+        checked.make_strict();
+    }
+    checked.diagnostics.iter().for_each(|diagnostic| say(format_args!("{diagnostic}\n")));
+    let [errors, warnings, notes] =
+        [Severity::Error, Severity::Warning, Severity::Note].map(|s| checked.count(s));
+    if errors == 0 {
+        checked.plans.iter().for_each(describe);
+    }
+    say(format_args!("errors: {errors}, warnings: {warnings}, notes: {notes}"));
+    Ok(if errors == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn describe(plan: &Plan) {
+    say(format_args!("agent {}", plan.name));
+    for (index, channel) in plan.channels.iter().enumerate() {
+        let feeds = plan
+            .sources
+            .iter()
+            .filter(|source| source.channels.iter().any(|(wired, _)| *wired == index));
+        let drains = plan.sinks.iter().filter(|sink| sink.channel == index);
+        let list = |names: Vec<&str>, none: &str| {
+            if names.is_empty() { none.to_owned() } else { names.join(", ") }
+        };
+        let sources = list(feeds.map(|source| source.name.as_str()).collect(), "(no source)");
+        let sinks = list(drains.map(|sink| sink.name.as_str()).collect(), "(no sink)");
+        let place = channel.file().map_or("memory".to_owned(), |file| {
+            file.data_dirs
+                .iter()
+                .map(|dir| dir.display().to_string())
+                .collect::<Vec<_>>()
+                .join(", ")
+        });
+        say(format_args!("  {sources} -> {} (in {place}) -> {sinks}", channel.name));
+    }
+}
+
+/// The agent's name, which may be left out only if there is no choice.
+pub(super) fn only_agent<'a>(
+    document: &Document,
+    name: Option<&'a str>,
+) -> anyhow::Result<Option<&'a str>> {
+    let all = document.agent_names();
+    if name.is_none() && all.len() > 1 {
+        bail!("the configuration has several agents; choose one with -n: {}", all.join(", "));
+    }
+    Ok(name)
+}
+
+/// Prints the diagnostics, and gives the one agent's plan unless any is an error.
+pub(super) fn accept(mut checked: Checked, strict: bool) -> anyhow::Result<Plan> {
+    if strict {
+        checked.make_strict();
+    }
+    for diagnostic in &checked.diagnostics {
+        let _ = writeln!(std::io::stderr(), "{diagnostic}\n");
+    }
+    let errors = checked.count(Severity::Error);
+    let plan = checked.plans.pop().filter(|_| errors == 0);
+    plan.ok_or_else(|| {
+        anyhow!("the configuration has {errors} error(s); nothing was started or changed")
+    })
+}

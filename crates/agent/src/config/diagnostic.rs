@@ -1,0 +1,123 @@
+//! Problems in a configuration, and how they are shown.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+
+/// A line of a configuration file.
+#[derive(Clone, Debug)]
+pub(crate) struct Place {
+    file: Arc<str>,
+    pub line: usize,
+    text: Arc<str>,
+    key: Range<usize>,
+    value: Range<usize>,
+}
+
+impl Place {
+    /// `key` starts the text and `value` ends it. A secret value is not kept.
+    pub(super) fn new(file: Arc<str>, line: usize, text: &str, key: &str, value: &str) -> Self {
+        let lower = key.to_lowercase();
+        let secret = ["passw", "secret", "token", "jaas", "credential"]
+            .iter()
+            .any(|word| lower.contains(word));
+        let start = text.len() - value.len();
+        let text: Arc<str> =
+            if secret { format!("{}***", &text[..start]).into() } else { text.into() };
+        Self { file, line, key: 0..key.len(), value: start..text.len(), text }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Severity {
+    /// A setting that is accepted and has no job here.
+    Note,
+    Warning,
+    Error,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Diagnostic {
+    pub severity: Severity,
+    message: String,
+    help: Option<String>,
+    place: Option<(Place, Range<usize>)>,
+}
+
+impl Diagnostic {
+    pub(crate) fn new(severity: Severity, message: impl Into<String>) -> Self {
+        Self { severity, message: message.into(), help: None, place: None }
+    }
+
+    pub(crate) fn error(message: impl Into<String>) -> Self {
+        Self::new(Severity::Error, message)
+    }
+
+    pub(crate) fn warning(message: impl Into<String>) -> Self {
+        Self::new(Severity::Warning, message)
+    }
+
+    pub(crate) fn help(self, help: impl Into<String>) -> Self {
+        Self { help: Some(help.into()), ..self }
+    }
+
+    /// Suggests the closest of the known names, or else says `otherwise`.
+    pub(crate) fn suggest<'a>(
+        self,
+        given: &str,
+        known: impl IntoIterator<Item = &'a str>,
+        otherwise: impl Into<String>,
+    ) -> Self {
+        match closest(given, known) {
+            Some(name) => self.help(format!("did you mean `{name}`?")),
+            None => self.help(otherwise),
+        }
+    }
+
+    pub(crate) fn at_key(self, place: &Place) -> Self {
+        Self { place: Some((place.clone(), place.key.clone())), ..self }
+    }
+
+    pub(crate) fn at_value(self, place: &Place) -> Self {
+        Self { place: Some((place.clone(), place.value.clone())), ..self }
+    }
+
+    /// Sorts by file and line.
+    pub(crate) fn position(&self) -> Option<(Arc<str>, usize)> {
+        self.place.as_ref().map(|(place, _)| (Arc::clone(&place.file), place.line))
+    }
+}
+
+fn closest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    // No real name is this long, and the comparison takes time by the square.
+    let given = given.chars().take(200).collect::<String>().to_lowercase();
+    let likeness = |name: &str| {
+        let name = name.to_lowercase();
+        let contained =
+            given.len() > 3 && (name.ends_with(&given) || given.ends_with(&format!(".{name}")));
+        strsim::normalized_damerau_levenshtein(&given, &name).max(if contained { 0.7 } else { 0.0 })
+    };
+    let scored =
+        known.into_iter().map(|name| (likeness(name), name)).filter(|(score, _)| *score >= 0.5);
+    scored.reduce(|best, next| if next.0 > best.0 { next } else { best }).map(|(_, name)| name)
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let level = match self.severity {
+            Severity::Note => Level::NOTE,
+            Severity::Warning => Level::WARNING,
+            Severity::Error => Level::ERROR,
+        };
+        let snippet = self.place.iter().map(|(place, span)| {
+            let source = Snippet::source(&*place.text).line_start(place.line).path(&*place.file);
+            source.annotation(AnnotationKind::Primary.span(span.clone()))
+        });
+        let message = crate::text::printable(&self.message);
+        let help = self.help.iter().map(|help| Level::HELP.message(crate::text::printable(help)));
+        let group = level.primary_title(message).elements(snippet).elements(help);
+        f.write_str(&Renderer::plain().render(&[group]))
+    }
+}

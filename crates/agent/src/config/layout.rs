@@ -1,0 +1,154 @@
+//! Sorts properties into agents and components.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+
+use super::properties::{self, MAX_FILE_BYTES, Property};
+use super::{Diagnostic, Settings};
+
+pub(crate) const KINDS: [&str; 3] = ["sources", "channels", "sinks"];
+
+type Keys = BTreeMap<String, Property>;
+
+/// All that some files say.
+#[derive(Debug, Default)]
+pub(crate) struct Document {
+    /// Each agent's keys, without its name.
+    agents: BTreeMap<String, Keys>,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+impl Document {
+    /// A later file wins, key by key.
+    pub(crate) fn read(files: &[PathBuf]) -> anyhow::Result<Self> {
+        let mut texts = Vec::new();
+        for path in files {
+            let mut bytes = Vec::new();
+            std::fs::File::open(path)
+                .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+                .with_context(|| format!("cannot read {}", path.display()))?;
+            ensure!(
+                bytes.len() as u64 <= MAX_FILE_BYTES,
+                "{} is over the limit of 16 MiB",
+                path.display()
+            );
+            texts.push((path.display().to_string(), bytes));
+        }
+        Ok(Self::parse(texts.iter().map(|(name, bytes)| (name.as_str(), bytes.as_slice()))))
+    }
+
+    pub(crate) fn parse<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Self {
+        let mut document = Self::default();
+        for (name, bytes) in files {
+            let mut keys = Keys::new();
+            for property in properties::parse(name, bytes, &mut document.diagnostics) {
+                if let Some(earlier) =
+                    keys.get(&property.key).filter(|earlier| earlier.value != property.value)
+                {
+                    let warning = Diagnostic::warning(format!("`{}` is set twice", property.key));
+                    let help = format!("this line wins; remove line {}", earlier.place.line);
+                    document.diagnostics.push(warning.at_key(&property.place).help(help));
+                }
+                keys.insert(property.key.clone(), property);
+            }
+            keys.into_values().for_each(|property| document.add(property));
+        }
+        document.drop_false_agents();
+        document
+    }
+
+    fn add(&mut self, property: Property) {
+        let (agent, key) = property.key.split_once('.').unwrap_or((&property.key, ""));
+        let keys = self.agents.entry(agent.to_owned()).or_default();
+        if property.value.is_empty() && !key.is_empty() {
+            keys.remove(key);
+            let warning = Diagnostic::warning(format!(
+                "`{}` has no value, so it counts as unset",
+                property.key
+            ));
+            self.diagnostics
+                .push(warning.at_key(&property.place).help("give it a value, or remove it"));
+        } else {
+            keys.insert(key.to_owned(), property);
+        }
+    }
+
+    /// A prefix that lists no components is a typo, not an agent.
+    fn drop_false_agents(&mut self) {
+        let lists_nothing =
+            |_: &String, keys: &mut Keys| !KINDS.iter().any(|kind| keys.contains_key(*kind));
+        let stray: Vec<_> = self.agents.extract_if(.., lists_nothing).collect();
+        for (name, keys) in stray {
+            for property in keys.into_values() {
+                let warning =
+                    Diagnostic::warning("this key belongs to no agent").at_key(&property.place);
+                let otherwise = "a key starts with the name of an agent that lists its components, as in `a1.channels = c1`";
+                let agents = self.agents.keys().map(String::as_str).take(100);
+                self.diagnostics.push(warning.suggest(&name, agents, otherwise));
+            }
+        }
+    }
+
+    pub(crate) fn agent_names(&self) -> Vec<&str> {
+        self.agents.keys().map(String::as_str).collect()
+    }
+
+    pub(crate) fn agent(&self, name: &str) -> Option<Layout> {
+        let mut own = Keys::new();
+        let mut components: BTreeMap<_, Keys> = BTreeMap::new();
+        for (key, property) in self.agents.get(name)? {
+            let mut parts = key.splitn(3, '.');
+            let kind = parts.next().and_then(|kind| KINDS.into_iter().find(|known| *known == kind));
+            match (kind, parts.next(), parts.next()) {
+                (Some(kind), Some(component), Some(key)) => components
+                    .entry((kind, component.to_owned()))
+                    .or_default()
+                    .insert(key.to_owned(), property.clone()),
+                _ => own.insert(key.clone(), property.clone()),
+            };
+        }
+        Some(Layout {
+            name: name.to_owned(),
+            own: Settings::new(name.to_owned(), None, own),
+            components,
+        })
+    }
+}
+
+/// One agent's keys.
+#[derive(Debug)]
+pub(crate) struct Layout {
+    pub name: String,
+    pub own: Settings,
+    components: BTreeMap<(&'static str, String), Keys>,
+}
+
+impl Layout {
+    pub(crate) fn component(&mut self, kind: &'static str, name: &str) -> Settings {
+        let keys = self.components.remove(&(kind, name.to_owned())).unwrap_or_default();
+        Settings::new(format!("{}.{kind}.{name}", self.name), self.own.place(kind).cloned(), keys)
+    }
+
+    /// Reports what was never asked for.
+    pub(crate) fn finish(self) -> Vec<Diagnostic> {
+        let unlisted = self.components.iter().filter_map(|((kind, name), keys)| {
+            let first = keys.values().min_by_key(|property| property.place.line)?;
+            let agent = &self.name;
+            let warning = Diagnostic::warning(format!(
+                "`{name}` is not listed in `{agent}.{kind}`, so it does not run"
+            ));
+            let listed = self.own.text(kind).unwrap_or_default().split_whitespace().take(100);
+            Some(warning.at_key(&first.place).suggest(
+                name,
+                listed,
+                "list it there, or remove its keys",
+            ))
+        });
+        let mut diagnostics: Vec<_> = unlisted.collect();
+        diagnostics.extend(self.own.finish());
+        diagnostics
+    }
+}

@@ -1,0 +1,68 @@
+//! The configuration manual, made by reading every key from an empty configuration.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use super::settings::{Declared, Usage};
+use super::{Settings, plan};
+use crate::registry::{Kind, Registry};
+
+fn declared<T>(read: impl FnOnce(&mut Settings) -> T) -> Vec<Declared> {
+    let mut settings = Settings::new(String::new(), None, BTreeMap::new());
+    read(&mut settings);
+    settings.declared
+}
+
+fn keys(page: &mut String, declared: &[Declared]) {
+    page.push_str("| Key | Default | Meaning |\n|---|---|---|\n");
+    let same_row = |a: &Declared, b: &Declared| {
+        matches!(a.usage, Usage::NoEffect | Usage::Refused)
+            && a.usage == b.usage
+            && a.help == b.help
+    };
+    for row in declared.chunk_by(same_row) {
+        let name = |key: &Declared| {
+            format!("`{}{}`", key.name, if key.name.ends_with('.') { "*" } else { "" })
+        };
+        let names: Vec<_> = row.iter().map(name).collect();
+        let default = match &row[0].usage {
+            Usage::Required => "**required**",
+            Usage::Default(default) => default,
+            Usage::NoEffect => "*no effect*",
+            Usage::Refused => "*refused*",
+        };
+        let _ = writeln!(page, "| {} | {default} | {} |", names.join(", "), row[0].help);
+    }
+}
+
+fn kinds<T>(page: &mut String, kinds: &[Kind<T>]) {
+    for kind in kinds {
+        let _ = write!(page, "\n### `{}`\n\n{}", kind.name, kind.summary);
+        if !kind.aliases.is_empty() {
+            let _ = write!(page, " Also named `{}`.", kind.aliases.join("`, `"));
+        }
+        page.push_str("\n\n");
+        keys(page, &declared(kind.configure));
+    }
+}
+
+pub(crate) fn manual(registry: &Registry) -> String {
+    let mut page = include_str!("manual.md").to_owned();
+    page.push_str("\n## Agent\n\nKeys after `<agent>.`:\n\n");
+    keys(&mut page, &declared(plan::agent_keys));
+    page.push_str("\n## Sources\n\nKeys after `<agent>.sources.<name>.`. Every source has a `type`, and these:\n\n");
+    keys(&mut page, &declared(plan::source_keys));
+    kinds(&mut page, &registry.sources);
+    page.push_str("\n## Channels\n\nKeys after `<agent>.channels.<name>.`. Every channel has a `type`. It may have only a source, or only a sink.\n");
+    kinds(&mut page, &crate::channel::kinds());
+    page.push_str(
+        "\n## Sinks\n\nKeys after `<agent>.sinks.<name>.`. Every sink has a `type`, and this:\n\n",
+    );
+    keys(&mut page, &declared(plan::sink_keys));
+    kinds(&mut page, &registry.sinks);
+    page.push_str(
+        "\n## Monitoring\n\nGiven on the command line, as `-Dflume.monitoring.<key>=<value>`:\n\n",
+    );
+    keys(&mut page, &declared(crate::run::Monitoring::configure));
+    page
+}

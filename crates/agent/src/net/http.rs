@@ -1,0 +1,85 @@
+//! One HTTP/1 connection.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
+
+pub(crate) type Request = hyper::Request<Incoming>;
+pub(crate) type Response = hyper::Response<Full<Bytes>>;
+
+/// How long a connection may be idle, or stall within a request.
+pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The largest request head, which is also each connection's read buffer.
+const MAX_HEAD_BYTES: usize = 64 << 10;
+
+pub(crate) fn response(
+    status: StatusCode,
+    content_type: &'static str,
+    body: impl Into<Bytes>,
+) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+pub(crate) fn text(status: StatusCode, line: impl std::fmt::Display) -> Response {
+    response(status, "text/plain;charset=utf-8", format!("{line}\n"))
+}
+
+/// Flume's answer to a method that is not among those allowed.
+pub(crate) fn refuse_method(request: &Request, allowed: &[Method]) -> Option<Response> {
+    let method = request.method();
+    let forbidden = [Method::TRACE, Method::OPTIONS].contains(method);
+    let status = if forbidden { StatusCode::FORBIDDEN } else { StatusCode::METHOD_NOT_ALLOWED };
+    (!allowed.contains(method)).then(|| text(status, format_args!("{method} is not allowed")))
+}
+
+/// The whole reply to a connection over the limit.
+pub(crate) fn too_many_connections(reason: &str) -> String {
+    let length = reason.len() + 1;
+    format!(
+        "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-type: text/plain\r\ncontent-length: {length}\r\n\r\n{reason}\n"
+    )
+}
+
+/// Answers requests until the client leaves, or until `stop` and the request under way.
+pub(crate) async fn serve<F: Future<Output = Response>>(
+    mut stream: TcpStream,
+    stop: CancellationToken,
+    answer: impl Fn(Request) -> F,
+) {
+    let service = service_fn(|request| {
+        let response = answer(request);
+        async { Ok::<_, Infallible>(response.await) }
+    });
+    let mut builder = http1::Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_buf_size(MAX_HEAD_BYTES)
+        .half_close(true);
+    {
+        // An error here is the client's own, and hyper has answered it where it could.
+        let mut connection = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
+        if stop.run_until_cancelled(connection.as_mut()).await.is_none() {
+            connection.as_mut().graceful_shutdown();
+            // A request under way is answered well within this; one that never arrives is not awaited.
+            let _ = tokio::time::timeout(Duration::from_secs(5), connection).await;
+            return;
+        }
+    }
+    super::close_gently(stream).await;
+}

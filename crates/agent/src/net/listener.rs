@@ -1,0 +1,127 @@
+//! Accepting connections, up to a limit.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::Settings;
+use crate::text::Throttle;
+
+const BACKLOG: u32 = 1024;
+/// How many connections over the limit are told so at one time. Others are just closed.
+const MAX_REFUSALS: usize = 64;
+/// How long a closing connection's input is discarded, so that the last reply reaches it.
+const LINGER: Duration = Duration::from_secs(2);
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+impl Address {
+    /// Reads `bind` and `port`.
+    pub(crate) fn configure(settings: &mut Settings, default_host: Option<&'static str>) -> Self {
+        let bind = settings.key("bind", "The host name or address to listen on.");
+        let host = match default_host {
+            Some(default) => bind.or(default),
+            None => bind.required(),
+        };
+        let port = settings
+            .key("port", "The TCP port. With 0, the system chooses one and the log names it.")
+            .required();
+        Self { host, port }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Listener {
+    /// Such as `source r1`, for the log.
+    owner: String,
+    socket: TcpListener,
+}
+
+fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+impl Listener {
+    pub(crate) fn bind(owner: String, Address { host, port }: &Address) -> anyhow::Result<Self> {
+        // As in Java, a name with both kinds of address means its IPv4 one.
+        let resolved = (host.trim_matches(['[', ']']), *port).to_socket_addrs();
+        let socket = resolved
+            .and_then(|all| {
+                all.min_by_key(SocketAddr::is_ipv6).ok_or(std::io::ErrorKind::NotFound.into())
+            })
+            .and_then(listen)
+            .with_context(|| format!("cannot listen on {host}:{port}"))?;
+        tracing::info!("{owner}: listening on {}", socket.local_addr()?);
+        Ok(Self { owner, socket })
+    }
+
+    /// Serves connections until `stop`, then waits for those that are open. One that finds no
+    /// free slot is sent `refusal`.
+    pub(crate) async fn serve<F: Future<Output = ()> + Send + 'static>(
+        self,
+        slots: Arc<Semaphore>,
+        refusal: String,
+        stop: CancellationToken,
+        serve: impl Fn(TcpStream) -> F,
+    ) {
+        let Self { owner, socket } = self;
+        let (tasks, trouble) = (TaskTracker::new(), Throttle::default());
+        let (refusals, refusal) =
+            (Arc::new(Semaphore::new(MAX_REFUSALS)), Arc::<str>::from(refusal));
+        while let Some(accepted) = stop.run_until_cancelled(socket.accept()).await {
+            let (mut stream, peer) = match accepted {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    trouble.warn(format_args!("{owner}: cannot accept a connection: {error}"));
+                    tokio::time::sleep(ACCEPT_RETRY).await;
+                    continue;
+                }
+            };
+            if let Ok(slot) = Arc::clone(&slots).try_acquire_owned() {
+                // Replies are small and awaited, and a peer that vanishes must give its slot back.
+                let _ = stream.set_nodelay(true);
+                let _ = rustix::net::sockopt::set_socket_keepalive(&stream, true);
+                let connection = serve(stream);
+                tasks.spawn(async move {
+                    connection.await;
+                    drop(slot);
+                });
+                continue;
+            }
+            trouble.warn(format_args!("{owner}: refused {peer}: too many connections"));
+            if let Ok(slot) = Arc::clone(&refusals).try_acquire_owned() {
+                let refusal = Arc::clone(&refusal);
+                tokio::spawn(async move {
+                    let _ = stream.write_all(refusal.as_bytes()).await;
+                    close_gently(stream).await;
+                    drop(slot);
+                });
+            }
+        }
+        drop(socket);
+        tasks.close();
+        tasks.wait().await;
+    }
+}
+
+/// Closing with unread input resets the connection, which can destroy replies on their way.
+pub(crate) async fn close_gently(mut stream: TcpStream) {
+    let _ = stream.shutdown().await;
+    let _ =
+        tokio::time::timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+}

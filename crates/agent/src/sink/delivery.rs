@@ -1,0 +1,78 @@
+//! A batch on its way through a sink, and the sink's answer.
+
+use std::ops::Range;
+
+use crossbeam_channel::Sender;
+use tx::{Batch, Event};
+
+/// What a sink tells its pump.
+#[derive(Debug)]
+pub(super) enum Report {
+    Progress(u64),
+    Answer {
+        id: u64,
+        delivered: Vec<Range<usize>>,
+        rejection: Option<(usize, String)>,
+    },
+    Failed(anyhow::Error),
+    /// The sink has closed, or could not be made, or panicked.
+    Ended,
+}
+
+/// A batch for a [`Sink`](crate::Sink). Dropping it gives the answer: events that are marked
+/// neither delivered nor rejected are retried.
+#[derive(Debug)]
+#[must_use = "dropping a delivery has its events retried"]
+pub struct Delivery {
+    id: u64,
+    batches: Vec<Batch>,
+    delivered: Vec<Range<usize>>,
+    rejection: Option<(usize, String)>,
+    reports: Sender<Report>,
+}
+
+impl Delivery {
+    pub(super) fn new(id: u64, batches: Vec<Batch>, reports: Sender<Report>) -> Self {
+        Self { id, batches, delivered: Vec::new(), rejection: None, reports }
+    }
+
+    /// The events, in order. There is at least one.
+    pub fn events(&self) -> impl Iterator<Item = Event<'_>> + Clone {
+        self.batches.iter().flat_map(Batch::events)
+    }
+
+    /// The number of events.
+    pub fn count(&self) -> usize {
+        self.batches.iter().map(Batch::len).sum()
+    }
+
+    /// Answers that every event is durable at its destination.
+    pub fn delivered(mut self) {
+        self.mark_delivered(0..self.count());
+    }
+
+    /// Marks the events at these indexes as durable at their destination.
+    pub fn mark_delivered(&mut self, indexes: Range<usize>) {
+        self.delivered.push(indexes);
+    }
+
+    /// Marks an event as one that the destination will never take. It is not dropped: it stays
+    /// in the channel, and the log names it with the reason.
+    pub fn mark_rejected(&mut self, index: usize, reason: impl Into<String>) {
+        self.rejection.get_or_insert_with(|| (index, reason.into()));
+    }
+
+    /// Starts the sink's deadline for this batch afresh.
+    pub fn progress(&self) {
+        // If the pump is behind with its reports, it is not about to give up on the sink.
+        let _ = self.reports.try_send(Report::Progress(self.id));
+    }
+}
+
+impl Drop for Delivery {
+    fn drop(&mut self) {
+        let (delivered, rejection) = (std::mem::take(&mut self.delivered), self.rejection.take());
+        // An abandoned sink has nobody to answer to.
+        let _ = self.reports.send(Report::Answer { id: self.id, delivered, rejection });
+    }
+}

@@ -1,0 +1,93 @@
+//! Sinks: where events leave. A sink never sees a transaction.
+
+mod delivery;
+mod file_roll;
+mod host;
+mod pump;
+mod rolling_file;
+mod simple;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use delivery::Delivery;
+pub(crate) use pump::{Pump, SinkCounters};
+
+use crate::Kind;
+
+/// Takes events to their destination. It has a thread of its own, and may block.
+pub trait Sink {
+    /// Starts on a batch, and answers through the [`Delivery`], now or later from any thread.
+    /// Events of a delivery that is dropped unanswered are retried.
+    ///
+    /// # Errors
+    /// Why it failed, for the log. The agent backs off before the next batch.
+    fn send(&mut self, delivery: Delivery) -> anyhow::Result<()>;
+
+    /// Does timed work, and returns when to be called next. Also called after every `send`.
+    ///
+    /// # Errors
+    /// As [`send`](Self::send).
+    fn tick(&mut self) -> anyhow::Result<Option<Instant>> {
+        Ok(None)
+    }
+
+    /// Finishes and answers whatever it still holds. No more batches come.
+    ///
+    /// # Errors
+    /// As [`send`](Self::send).
+    fn close(&mut self) -> anyhow::Result<()> {
+        Ok(())
+    }
+}
+
+type Factory = dyn Fn() -> anyhow::Result<Box<dyn Sink>> + Send + Sync;
+
+/// How to make a sink, and how to feed it.
+#[derive(Clone)]
+pub struct SinkSetup {
+    factory: Arc<Factory>,
+    batch_size: usize,
+    max_in_flight: usize,
+    deadline: Option<Duration>,
+}
+
+impl SinkSetup {
+    /// `factory` is called on the sink's thread: at the start, and again to replace a sink that
+    /// could not be made, panicked or hung. The defaults are one batch of 100 at a time.
+    pub fn new<S: Sink + 'static>(
+        factory: impl Fn() -> anyhow::Result<S> + Send + Sync + 'static,
+    ) -> Self {
+        let factory = Arc::new(move || Ok(Box::new(factory()?) as _));
+        Self { factory, batch_size: 100, max_in_flight: 1, deadline: None }
+    }
+
+    /// The most events in a batch. It has at most 16 MiB too, unless one event is larger.
+    #[must_use]
+    pub fn batch_size(self, batch_size: usize) -> Self {
+        Self { batch_size, ..self }
+    }
+
+    /// How many batches may be unanswered at once. Above one, a retry can reorder events.
+    #[must_use]
+    pub fn max_in_flight(self, batches: usize) -> Self {
+        Self { max_in_flight: batches.max(1), ..self }
+    }
+
+    /// How long a batch may go without an answer or [progress](Delivery::progress) before the
+    /// sink is abandoned and replaced. The default is the channel's `leaseTimeout`.
+    #[must_use]
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline: Some(deadline), ..self }
+    }
+}
+
+impl std::fmt::Debug for SinkSetup {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SinkSetup").field("batch_size", &self.batch_size).finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn kinds() -> Vec<Kind<SinkSetup>> {
+    vec![file_roll::kind(), simple::logger_kind(), simple::null_kind()]
+}

@@ -1,0 +1,137 @@
+//! An output file that holds only whole, synced batches.
+//!
+//! A process that is killed can leave half a line. So an open file is locked and carries an
+//! extended attribute: one that has the attribute and no lock is ours, and was abandoned.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use rustix::fs::{XattrFlags, fremovexattr, fsetxattr, getxattr};
+
+const IN_USE: &str = "user.penstock.in-use";
+/// The attribute's value in a file whose every event ends in LF.
+const LINES: &[u8] = b"lines";
+
+#[derive(Debug)]
+pub(super) struct OutputFile {
+    file: File,
+    path: PathBuf,
+    /// What has been synced.
+    length: u64,
+    /// Whether the file is fit for more batches.
+    pub sound: bool,
+}
+
+fn sync_directory(dir: &Path) -> io::Result<()> {
+    File::open(if dir.as_os_str().is_empty() { Path::new(".") } else { dir })?.sync_all()
+}
+
+/// Creates a directory so that it survives a power loss.
+pub(super) fn create_directory(dir: &Path) -> anyhow::Result<()> {
+    let missing: Vec<_> =
+        dir.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists()).collect();
+    fs::create_dir_all(dir)
+        .and_then(|()| missing.iter().filter_map(|dir| dir.parent()).try_for_each(sync_directory))
+        .with_context(|| format!("cannot create {}", dir.display()))
+}
+
+impl OutputFile {
+    /// Creates a file, or gives `None` if the name is taken.
+    pub(super) fn create(path: PathBuf, lines: bool) -> anyhow::Result<Option<Self>> {
+        let file = match OpenOptions::new().write(true).create_new(true).open(&path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
+            file => file.with_context(|| format!("cannot create {}", path.display()))?,
+        };
+        // Without locks or attributes, a torn line after a kill is left as it is.
+        if file.try_lock().is_ok() {
+            let _ =
+                fsetxattr(&file, IN_USE, if lines { LINES } else { b"raw" }, XattrFlags::empty());
+        }
+        Ok(Some(Self { file, path, length: 0, sound: true }))
+    }
+
+    /// Appends and syncs, or else leaves the file as it was.
+    pub(super) fn append(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
+        let written = self.file.write_all_at(bytes, self.length);
+        let synced = written.is_ok().then(|| self.sync());
+        self.sound = !matches!(synced, Some(Err(_)));
+        match written.and(synced.unwrap_or(Ok(()))) {
+            Ok(()) => self.length += bytes.len() as u64,
+            Err(error) => {
+                self.sound &= self.length > 0 && self.file.set_len(self.length).is_ok();
+                return Err(error).with_context(|| format!("cannot write {}", self.path.display()));
+            }
+        }
+        Ok(())
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.file.sync_data()?;
+        if self.file.metadata()?.nlink() == 0 {
+            return Err(io::Error::new(ErrorKind::NotFound, "the file was deleted while in use"));
+        }
+        match self.path.parent() {
+            Some(dir) if self.length == 0 => sync_directory(dir),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for OutputFile {
+    fn drop(&mut self) {
+        if self.length == 0 {
+            let _ = fs::remove_file(&self.path);
+        } else if self.sound || self.file.set_len(self.length).is_ok() {
+            let _ = fremovexattr(&self.file, IN_USE);
+        }
+    }
+}
+
+/// Cuts the unfinished line off each abandoned file, and removes those left empty. What is cut
+/// was never committed, so it is delivered again.
+pub(super) fn mend_abandoned(dir: &Path) -> anyhow::Result<()> {
+    let entries = fs::read_dir(dir).with_context(|| format!("cannot list {}", dir.display()))?;
+    for path in
+        entries.flatten().filter(|e| e.file_type().is_ok_and(|t| t.is_file())).map(|e| e.path())
+    {
+        let mut value = [0; 16];
+        if let Ok(length) = getxattr(&path, IN_USE, &mut value)
+            && let Err(error) = mend(&path, &value[..length] == LINES)
+        {
+            tracing::warn!("cannot mend {}, which was left open: {error}", path.display());
+        }
+    }
+    Ok(())
+}
+
+fn mend(path: &Path, lines: bool) -> io::Result<()> {
+    let file = OpenOptions::new().read(true).write(true).open(path)?;
+    if file.try_lock().is_err() {
+        return Ok(());
+    }
+    let size = file.metadata()?.len();
+    let length = if lines { end_of_last_line(&file, size)? } else { size };
+    if length < size {
+        file.set_len(length)?;
+        tracing::warn!("cut an unfinished line of {} bytes off {}", size - length, path.display());
+    }
+    drop(OutputFile { file, path: path.to_owned(), length, sound: true });
+    Ok(())
+}
+
+fn end_of_last_line(file: &File, mut end: u64) -> io::Result<u64> {
+    let mut buffer = vec![0; 64 << 10];
+    while end > 0 {
+        let start = end.saturating_sub(buffer.len() as u64);
+        let chunk = &mut buffer[..(end - start) as usize];
+        file.read_exact_at(chunk, start)?;
+        if let Some(at) = memchr::memrchr(b'\n', chunk) {
+            return Ok(start + at as u64 + 1);
+        }
+        end = start;
+    }
+    Ok(0)
+}

@@ -1,0 +1,290 @@
+//! The way from a source into its channels.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tx::{Batch, Channel, FanOut, PutError, Receipt, Size};
+
+use crate::net::{Address, Budget, Listener};
+use crate::run::Counter;
+use crate::text::Throttle;
+
+/// One of a source's channels.
+#[derive(Debug)]
+pub(crate) struct Outlet {
+    pub name: String,
+    pub channel: Arc<dyn Channel>,
+    pub keep_alive: Duration,
+    pub required: bool,
+}
+
+/// The limits that all sources share.
+#[derive(Clone, Debug)]
+pub(crate) struct Clients {
+    pub max_connections: usize,
+    pub connections: Arc<Semaphore>,
+    pub budget: Budget,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct SourceCounters {
+    pub events_received: Counter,
+    pub events_accepted: Counter,
+    pub batches_received: Counter,
+    pub batches_accepted: Counter,
+    pub connections_opened: Counter,
+    pub connections_closed: Counter,
+    pub bad_inputs: Counter,
+    pub refusals: Counter,
+    pub failures: Counter,
+    pub optional_misses: Counter,
+}
+
+/// A source's handle on its channels. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Intake(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    name: String,
+    outlets: Vec<Outlet>,
+    clients: Clients,
+    stop: CancellationToken,
+    counters: SourceCounters,
+    channel_trouble: Throttle,
+    input_trouble: Throttle,
+}
+
+/// A channel did not take a batch, or failed to store it.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    channel: String,
+    error: PutError,
+}
+
+impl Refusal {
+    /// Whether the batch is too large ever to be taken, so that trying it again is useless.
+    pub fn is_final(&self) -> bool {
+        matches!(self.error, PutError::TooLarge { .. })
+    }
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let setting = match self.error {
+            PutError::TooLarge { size, limit } if size.events > limit.events => {
+                " (transactionCapacity)"
+            }
+            PutError::TooLarge { .. } => " (its segment size or byteCapacity)",
+            _ => "",
+        };
+        write!(f, "channel {}: {}{setting}", self.channel, self.error)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+/// A batch that every required channel has taken in.
+#[derive(Debug)]
+pub struct Accepted {
+    intake: Intake,
+    events: u64,
+    receipts: Vec<(usize, Receipt)>,
+}
+
+impl Intake {
+    pub(crate) fn new(
+        name: &str,
+        outlets: Vec<Outlet>,
+        clients: Clients,
+        stop: CancellationToken,
+    ) -> Self {
+        let (counters, channel_trouble, input_trouble) = Default::default();
+        Self(Arc::new(Inner {
+            name: name.to_owned(),
+            outlets,
+            clients,
+            stop,
+            counters,
+            channel_trouble,
+            input_trouble,
+        }))
+    }
+
+    /// The source's name in the configuration.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The most that one batch may have. A source that forms its own batches keeps within it.
+    pub fn max_batch(&self) -> Size {
+        // An optional channel may make batches shorter, but never makes an event too large.
+        let limit = |outlet: &Outlet| match outlet.required {
+            true => outlet.channel.max_batch(),
+            false => Size::events(outlet.channel.max_batch().events),
+        };
+        self.0.outlets.iter().map(limit).fold(Size::events(usize::MAX), Size::min)
+    }
+
+    /// The most events in a batch that a client has formed, and that cannot be split.
+    pub(crate) fn max_client_events(&self) -> usize {
+        let required = self.0.outlets.iter().filter(|outlet| outlet.required);
+        required.map(|outlet| outlet.channel.max_batch().events).min().unwrap_or(usize::MAX)
+    }
+
+    /// Resolves when the agent starts to stop. The source should then read no more.
+    pub async fn stopping(&self) {
+        self.0.stop.cancelled().await;
+    }
+
+    /// Puts a batch, waiting up to the channels' `keep-alive` for room. For a client that can be
+    /// told to try again.
+    ///
+    /// # Errors
+    /// If a required channel has no room in time, or can never take the batch.
+    pub async fn offer(&self, batch: Batch) -> Result<Accepted, Refusal> {
+        self.fan_out(batch, self.keep_alive()).await
+    }
+
+    /// Puts a batch, waiting for room until the agent stops. For input that can be left unread.
+    ///
+    /// # Errors
+    /// As [`offer`](Self::offer).
+    pub async fn put(&self, batch: Batch) -> Result<Accepted, Refusal> {
+        let give_up = async {
+            while self.0.stop.run_until_cancelled(tokio::time::sleep(LONG_WAIT)).await.is_some() {
+                let name = self.name();
+                self.0.channel_trouble.warn(format_args!(
+                    "source {name}: a channel is full, so input is left unread"
+                ));
+            }
+            self.keep_alive().await;
+        };
+        self.fan_out(batch, give_up).await
+    }
+
+    async fn keep_alive(&self) {
+        let required = self.0.outlets.iter().filter(|outlet| outlet.required);
+        tokio::time::sleep(required.map(|outlet| outlet.keep_alive).max().unwrap_or_default())
+            .await;
+    }
+
+    async fn fan_out(
+        &self,
+        batch: Batch,
+        give_up: impl Future<Output = ()>,
+    ) -> Result<Accepted, Refusal> {
+        let Inner { name, outlets, counters, .. } = &*self.0;
+        let events = batch.len() as u64;
+        counters.events_received.add(events);
+        counters.batches_received.add(1);
+        let mut fan_out = FanOut::default();
+        for Outlet { channel, required, .. } in outlets {
+            match required {
+                true => fan_out.required(&**channel, batch.clone()),
+                false => fan_out.optional(&**channel, batch.clone()),
+            }
+        }
+        let put = fan_out
+            .put_async(give_up)
+            .await
+            .map_err(|refused| self.refuse(refused.channel, refused.error))?;
+        for (outlet, error) in put.missed {
+            counters.optional_misses.add(events);
+            let channel = &outlets[outlet].name;
+            self.0.channel_trouble.warn(format_args!(
+                "source {name}: optional channel {channel} missed {events} events: {error}"
+            ));
+        }
+        Ok(Accepted { intake: self.clone(), events, receipts: put.required })
+    }
+
+    fn refuse(&self, outlet: usize, error: PutError) -> Refusal {
+        let refusal = Refusal { channel: self.0.outlets[outlet].name.clone(), error };
+        self.0.counters.refusals.add(1);
+        self.0.channel_trouble.warn(format_args!("source {}: {refusal}", self.name()));
+        refusal
+    }
+
+    /// Counts and logs input that was refused before it became a batch.
+    pub fn report_bad_input(&self, problem: impl std::fmt::Display) {
+        self.0.counters.bad_inputs.add(1);
+        self.0.input_trouble.warn(format_args!("source {}: {problem}", self.name()));
+    }
+
+    pub(crate) fn counters(&self) -> &SourceCounters {
+        &self.0.counters
+    }
+
+    pub(crate) fn budget(&self) -> &Budget {
+        &self.0.clients.budget
+    }
+
+    pub(crate) fn stop_token(&self) -> &CancellationToken {
+        &self.0.stop
+    }
+
+    /// Binds an address, and returns the work of serving it within the agent's limits.
+    /// `refusal` words the reply to a connection too many.
+    pub(crate) fn listen<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        address: &Address,
+        refusal: fn(&str) -> String,
+        serve: impl Fn(TcpStream, Self) -> F + Send + 'static,
+    ) -> anyhow::Result<super::Running> {
+        let listener = Listener::bind(format!("source {}", self.name()), address)?;
+        let Clients { max_connections, connections, .. } = self.0.clients.clone();
+        let refusal = refusal(&format!(
+            "the agent is at its limit of {max_connections} connections (maxConnections)"
+        ));
+        let intake = self.clone();
+        let serving = listener.serve(connections, refusal, self.0.stop.clone(), move |stream| {
+            intake.counters().connections_opened.add(1);
+            let (connection, intake) = (serve(stream, intake.clone()), intake.clone());
+            async move {
+                connection.await;
+                intake.counters().connections_closed.add(1);
+            }
+        });
+        Ok(Box::pin(async {
+            serving.await;
+            Ok(())
+        }))
+    }
+}
+
+/// A wait for room is logged after this long.
+const LONG_WAIT: Duration = Duration::from_secs(10);
+
+impl Accepted {
+    /// Resolves when a client may be told yes. The writing that this needs starts with the call.
+    pub fn acknowledged(self) -> impl Future<Output = Result<(), Refusal>> + Send + 'static {
+        self.all(Receipt::acknowledged_async)
+    }
+
+    /// Resolves when the batch is synced or delivered in every required channel, without forcing
+    /// a write. A source that can replay moves its saved position only past safe batches.
+    pub fn safe(self) -> impl Future<Output = Result<(), Refusal>> + Send + 'static {
+        self.all(Receipt::safe_async)
+    }
+
+    fn all<F>(self, wait: fn(&Receipt) -> F) -> impl Future<Output = Result<(), Refusal>> + use<F>
+    where
+        F: Future<Output = Result<(), PutError>>,
+    {
+        let Self { intake, events, receipts } = self;
+        let waits: Vec<_> =
+            receipts.iter().map(|(outlet, receipt)| (*outlet, wait(receipt))).collect();
+        async move {
+            for (outlet, wait) in waits {
+                wait.await.map_err(|error| intake.refuse(outlet, error))?;
+            }
+            intake.counters().events_accepted.add(events);
+            intake.counters().batches_accepted.add(1);
+            Ok(())
+        }
+    }
+}

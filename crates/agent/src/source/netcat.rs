@@ -1,0 +1,215 @@
+//! Lines over TCP. A connection keeps several batches in flight, so that they share syncs, and
+//! is answered in the order of its lines.
+
+use std::collections::VecDeque;
+use std::io::ErrorKind;
+use std::pin::Pin;
+
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::sync::mpsc;
+
+use super::lines::{Charset, Lines};
+use super::{Intake, Refusal, Running, Source};
+use crate::Kind;
+use crate::net::{Address, Held, close_gently};
+
+/// A read grows from the first size to the second while it comes back full.
+const READ_BYTES: [usize; 2] = [16 << 10, 256 << 10];
+const BATCHES_IN_FLIGHT: usize = 32;
+/// Runs of equal replies kept for a client that is not reading them.
+const MAX_OWED_RUNS: usize = 256;
+const REPLY_BYTES: usize = 16 << 10;
+
+#[derive(Clone, Debug)]
+struct Netcat {
+    address: Address,
+    max_chars: usize,
+    acknowledge: bool,
+    charset: Charset,
+}
+
+pub(super) fn kind() -> Kind<Box<dyn Source>> {
+    let summary = "One event for each line sent over TCP, without its LF; a CR stays. A last line without an LF counts \
+        when the client closes. Each line is answered `OK` or `FAILED: <reason>`, in order. While a channel is full, \
+        the socket is not read.";
+    Kind::new("netcat", summary, |settings| {
+        Box::new(Netcat {
+            address: Address::configure(settings, None),
+            max_chars: settings
+                .key("max-line-length", "The most characters in a line, its LF included. A longer line, or one over 16 MiB, is answered `FAILED` and ends the connection.")
+                .count(512)
+                .try_into()
+                .unwrap_or(usize::MAX),
+            acknowledge: settings.key("ack-every-event", "Whether to answer `OK`. Failures are always answered.").or("true"),
+            charset: settings
+                .key("encoding", "The connection's character set, from which bodies become UTF-8. With `utf-8`, bytes pass unchanged.")
+                .or("utf-8"),
+        }) as _
+    })
+    .also_named(&["org.apache.flume.source.NetcatSource"])
+}
+
+impl Source for Netcat {
+    fn start(&self, intake: Intake) -> anyhow::Result<Running> {
+        let netcat = self.clone();
+        intake.listen(&self.address, failed, move |stream, intake| {
+            netcat.clone().serve(stream, intake)
+        })
+    }
+}
+
+fn failed(reason: &str) -> String {
+    format!("FAILED: {}\n", crate::text::printable(reason))
+}
+
+/// Some lines, and the reason that they failed, if they do.
+type Pending = (usize, Pin<Box<dyn Future<Output = Result<(), String>> + Send>>);
+
+impl Netcat {
+    async fn serve(self, mut stream: TcpStream, intake: Intake) {
+        let (input, output) = stream.split();
+        let (sender, receiver) = mpsc::channel(BATCHES_IN_FLIGHT);
+        let reading = async {
+            let sender = sender;
+            if let Err(reason) = self.read(input, &intake, &sender).await {
+                intake.report_bad_input(format_args!("closed a connection: {reason}"));
+                let _ = sender.send((1, Box::pin(async { Err(reason) }))).await;
+            }
+        };
+        let ((), wrote) = tokio::join!(reading, self.answer(output, receiver, &intake));
+        if wrote || !intake.stop_token().is_cancelled() {
+            close_gently(stream).await;
+        }
+    }
+
+    async fn read(
+        &self,
+        input: ReadHalf<'_>,
+        intake: &Intake,
+        pending: &mpsc::Sender<Pending>,
+    ) -> Result<(), String> {
+        let mut lines = Lines::new(self.charset, self.max_chars, intake.max_batch());
+        let mut held: Option<Held> = None;
+        let mut read_bytes = READ_BYTES[0];
+        loop {
+            let ready = async {
+                input.readable().await.ok()?;
+                Some(match held.take() {
+                    Some(held) => held,
+                    None => intake.budget().hold(2 * READ_BYTES[0]).await,
+                })
+            };
+            let Some(Some(mut share)) = intake.stop_token().run_until_cancelled(ready).await else {
+                return Ok(());
+            };
+            if !share.grow_to(lines.pending() + read_bytes) {
+                read_bytes = READ_BYTES[0];
+                if !share.grow_to(lines.pending() + read_bytes) {
+                    let limit = intake.budget().limit;
+                    return Err(format!(
+                        "The agent is at its limit of {limit} buffered bytes (maxBufferedBytes)"
+                    ));
+                }
+            }
+            let mut chunk = Vec::with_capacity(read_bytes);
+            let read = match input.try_read_buf(&mut chunk) {
+                Ok(read) => Some(read),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => None,
+                // After a reset, an unfinished line is a fragment.
+                Err(_) => return Ok(()),
+            };
+            if let Some(read) = read {
+                read_bytes = (2 * read).clamp(READ_BYTES[0], READ_BYTES[1]);
+                lines.feed(chunk);
+                if !put_lines(&mut lines, intake, pending).await? || read == 0 {
+                    return Ok(());
+                }
+            }
+            held = Some(share).filter(|_| lines.pending() > 0);
+            // Readiness alone never yields, and a fast sender must not starve the others.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Writes the replies, and returns whether there were any. Equal ones are kept as a count,
+    /// so a client may send any number of lines before it reads.
+    async fn answer(
+        &self,
+        mut output: WriteHalf<'_>,
+        mut pending: mpsc::Receiver<Pending>,
+        intake: &Intake,
+    ) -> bool {
+        let mut owed: VecDeque<(String, usize)> = VecDeque::new();
+        let mut unsent: VecDeque<u8> = VecDeque::new();
+        let mut awaited: Option<Pending> = None;
+        let (mut open, mut connected, mut wrote) = (true, true, false);
+        loop {
+            while let Some((reply, count)) = owed.front_mut().filter(|_| unsent.len() < REPLY_BYTES)
+            {
+                let now = (*count).min(REPLY_BYTES / reply.len() + 1);
+                unsent.extend(reply.repeat(now).as_bytes());
+                *count -= now;
+                owed.pop_front_if(|(_, count)| *count == 0);
+            }
+            if !open && unsent.is_empty() {
+                return wrote;
+            }
+            let resolved = async {
+                if awaited.is_none() {
+                    awaited = pending.recv().await;
+                }
+                let (count, outcome) = awaited.as_mut()?;
+                let resolved = (*count, outcome.await);
+                awaited = None;
+                Some(resolved)
+            };
+            tokio::select! {
+                biased;
+                written = output.write(unsent.as_slices().0), if !unsent.is_empty() => match written {
+                    Ok(written) => wrote |= unsent.drain(..written).len() > 0,
+                    // What the client sent before it left is still stored.
+                    Err(_) => (connected, unsent, owed) = Default::default(),
+                },
+                resolved = resolved, if open && owed.len() < MAX_OWED_RUNS => match resolved {
+                    None => open = false,
+                    Some((count, outcome)) if connected && (self.acknowledge || outcome.is_err()) => {
+                        let reply = outcome.map_or_else(|reason| failed(&reason), |()| "OK\n".to_owned());
+                        match owed.back_mut().filter(|(last, _)| *last == reply) {
+                            Some((_, last)) => *last += count,
+                            None => owed.push_back((reply, count)),
+                        }
+                    }
+                    Some(_) => {}
+                },
+                () = stalled_at_stop(intake), if !open => return false,
+            }
+        }
+    }
+}
+
+/// A stop does not wait long for a client that is not reading its replies.
+async fn stalled_at_stop(intake: &Intake) {
+    intake.stopping().await;
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+}
+
+/// Puts every whole line. Returns whether to read on.
+async fn put_lines(
+    lines: &mut Lines,
+    intake: &Intake,
+    pending: &mpsc::Sender<Pending>,
+) -> Result<bool, String> {
+    while let Some(batch) = lines.next_batch()? {
+        let count = batch.len();
+        let accepted = intake.put(batch).await.map(|accepted| accepted.acknowledged());
+        let given_up = accepted.is_err() && intake.stop_token().is_cancelled();
+        let outcome = async { accepted?.await };
+        let outcome = async { outcome.await.map_err(|refusal: Refusal| refusal.to_string()) };
+        if pending.send((count, Box::pin(outcome))).await.is_err() || given_up {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

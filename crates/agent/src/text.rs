@@ -1,0 +1,37 @@
+//! Text for people: safe to print, short to read, and not repeated without end.
+
+use std::borrow::Cow;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+/// Escapes control characters, so that outside text cannot forge a line or drive a terminal.
+pub(crate) fn printable(text: &str) -> Cow<'_, str> {
+    let escape =
+        |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+    if text.contains(char::is_control) { text.chars().map(escape).collect() } else { text.into() }
+}
+
+pub(crate) fn bytes(bytes: u64) -> String {
+    indicatif::BinaryBytes(bytes).to_string()
+}
+
+/// Logs a kind of warning at most every ten seconds, with a count of those held back.
+#[derive(Debug, Default)]
+pub(crate) struct Throttle(Mutex<Option<(Instant, u64)>>);
+
+impl Throttle {
+    pub(crate) fn warn(&self, message: std::fmt::Arguments<'_>) {
+        let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, held)) =
+            last.as_mut().filter(|(at, _)| at.elapsed() < Duration::from_secs(10))
+        {
+            *held += 1;
+            return;
+        }
+        let held = last.replace((Instant::now(), 0)).map_or(0, |(_, held)| held);
+        drop(last);
+        let more =
+            if held > 0 { format!(" ({held} more since the last report)") } else { String::new() };
+        tracing::warn!("{}{more}", printable(&message.to_string()));
+    }
+}
