@@ -25,15 +25,18 @@ fn overwrite(bytes: &mut [u8], sector: usize, with: &[u8]) {
     target[..length].copy_from_slice(&with[..length]);
 }
 
+/// Unless it is fully optimised, `resize` goes byte by byte, and takes most of a run's time.
+fn extend(bytes: &mut Vec<u8>, size: usize) {
+    bytes.append(&mut vec![0; size.saturating_sub(bytes.len())]);
+}
+
 impl Content {
     pub(super) fn synced(bytes: Vec<u8>) -> Self {
         Self { durable: bytes.clone(), cached: bytes, dirty: BTreeMap::new() }
     }
 
     pub(super) fn extend_to(&mut self, size: usize) {
-        if self.cached.len() < size {
-            self.cached.resize(size, 0);
-        }
+        extend(&mut self.cached, size);
     }
 
     pub(super) fn write(&mut self, offset: usize, bytes: &[u8]) {
@@ -49,7 +52,7 @@ impl Content {
     }
 
     pub(super) fn sync(&mut self) {
-        self.durable.resize(self.cached.len(), 0);
+        extend(&mut self.durable, self.cached.len());
         for sector in std::mem::take(&mut self.dirty).into_keys() {
             overwrite(&mut self.durable, sector, sector_of(&self.cached, sector));
         }
@@ -59,7 +62,7 @@ impl Content {
     fn save_some(&mut self, rng: &mut Rng) -> Vec<usize> {
         let percent = [0, 30, 70, 95, 100][rng.usize(..5)];
         if rng.u8(..100) < percent {
-            self.durable.resize(self.cached.len(), 0);
+            extend(&mut self.durable, self.cached.len());
         }
         let dirty = std::mem::take(&mut self.dirty);
         for (&sector, states) in &dirty {
@@ -84,6 +87,6 @@ impl Content {
 
     pub(super) fn lose_power(&mut self, rng: &mut Rng) {
         self.save_some(rng);
-        self.cached = self.durable.clone();
+        self.cached.clone_from(&self.durable);
     }
 }

@@ -23,6 +23,11 @@ impl SimDisk {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Changes what crashes and faults will leave behind, and nothing else about a run.
+    pub fn reseed(&self, seed: u64) {
+        self.machine().rng.seed(seed);
+    }
+
     /// How many calls have been made.
     pub fn steps(&self) -> u64 {
         self.machine().steps

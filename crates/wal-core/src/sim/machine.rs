@@ -37,6 +37,9 @@ pub(super) struct Machine {
 
 /// Relative paths start at the root.
 pub(super) fn absolute(path: &Path) -> PathBuf {
+    if path.is_absolute() && !path.as_os_str().as_encoded_bytes().windows(2).any(|w| w == b"/.") {
+        return path.to_owned();
+    }
     let names = path.components().filter(|part| matches!(part, Component::Normal(_)));
     Path::new("/").components().chain(names).collect()
 }
