@@ -76,6 +76,8 @@ pub(crate) struct Place {
     pub directory: usize,
     /// A write to it failed, or it was cut: it is deleted rather than reused.
     pub suspect: bool,
+    /// It has no valid header: what it holds is kept aside before it is deleted.
+    pub headless: bool,
 }
 
 impl Place {

@@ -2,6 +2,7 @@
 //! commit path.
 
 use std::cmp::Reverse;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::flush::AVOID_FAILED_DIRECTORY;
@@ -24,6 +25,13 @@ impl State {
     fn fits_without(&self, extra: u64, leave_out: impl Fn(usize) -> bool) -> bool {
         let rooms = self.spare_rooms().enumerate().filter(|&(index, _)| !leave_out(index));
         self.reserved.fit(extra, self.active_room, rooms.map(|(_, room)| room))
+    }
+
+    fn count_file(&mut self, place: Place) -> Place {
+        self.files += 1;
+        self.file_bytes += place.size;
+        self.paths.insert(place.path.clone());
+        place
     }
 
     fn files_of_size(&self, size: u64) -> usize {
@@ -59,10 +67,10 @@ impl State {
             .or_else(|| self.has_many_spares().then_some(0))
     }
 
-    fn should_grow(&self, options: &Options) -> bool {
+    fn should_grow(&self, options: &Options, wanted: u64) -> bool {
         let resizing = self.spares.iter().any(|spare| spare.size != options.segment_bytes)
             && self.files_of_size(options.segment_bytes) < MIN_FILES;
-        self.files < MIN_FILES || resizing || !self.is_a_segment_ahead(self.wanted)
+        self.files < MIN_FILES || resizing || !self.is_a_segment_ahead(wanted)
     }
 }
 
@@ -71,17 +79,18 @@ impl Shared {
     pub(super) fn allocate_step(&self) -> Option<Instant> {
         let scheduler = &self.options.environment.scheduler;
         let tidied = self.tidy_step();
-        let again = match tidied {
-            Ok(true) => Some(scheduler.now()),
-            Ok(false) => self.grow_step(),
-            Err(error) => {
-                (self.observer)(Change::Trouble(error));
-                self.grow_step().or(Some(scheduler.after(RETRY_DELETE)))
-            }
-        };
+        // A writer that still waits is woken after this step, and asks again.
+        let wanted = std::mem::take(&mut self.state.lock().wanted);
+        let retry = tidied.is_err().then(|| scheduler.after(RETRY_DELETE));
+        let tidied = tidied.map_err(|error| (self.observer)(Change::Trouble(error)));
+        let changed = tidied == Ok(true) || self.grow_step(wanted);
         self.state.lock().announce_room();
-        (self.observer)(Change::Room);
-        again
+        // Waking writers for nothing would spin with one that reserves, which rings the
+        // allocator, and then lets go because it lacks something else.
+        if wanted > 0 || changed {
+            (self.observer)(Change::Room);
+        }
+        if changed { Some(scheduler.now()) } else { retry }
     }
 
     /// Recycles or deletes one file. Returns whether there was one.
@@ -100,13 +109,17 @@ impl Shared {
         let Some(place) = state.trash.front().cloned() else { return Ok(false) };
         drop(state);
 
-        let removed = self.options.environment.disk.remove(&place.path);
+        let removed = match place.headless {
+            true => crate::recover::remove_headless(&self.options, &place.path),
+            false => self.options.environment.disk.remove(&place.path),
+        };
         let mut state = self.state.lock();
         state.trash.pop_front();
         if let Err(error) = removed {
             state.trash.push_back(place);
             return Err(error);
         }
+        state.paths.remove(&place.path);
         state.files -= 1;
         state.file_bytes -= place.size;
         state.stunted = None;
@@ -117,13 +130,21 @@ impl Shared {
     fn retire(&self, segment: Segment, released_below: u64) {
         let Segment { place, header, end } = segment;
         let header = Header { retired_at: Some(end.record), released_below, ..header };
-        let marked = (self.options.environment.disk.open(&place.path, Access::Write))
-            .and_then(|file| header.write(&file).and_then(|()| file.sync()));
+        let marked =
+            (self.options.environment.disk.open(&place.path, Access::Write)).and_then(|file| {
+                // A file that someone has cut no longer has the space that a spare promises.
+                let whole = file.size()? == place.size;
+                if whole {
+                    header.write(&file)?;
+                    file.sync()?;
+                }
+                Ok(whole)
+            });
         let mut state = self.state.lock();
         state.released.pop_front();
         match marked {
-            Ok(()) if state.has_outgrown(&place, &self.options) => state.trash.push_back(place),
-            Ok(()) => state.spares.push_back(place),
+            Ok(true) if !state.has_outgrown(&place, &self.options) => state.spares.push_back(place),
+            Ok(_) => state.trash.push_back(place),
             Err(error) => {
                 state.trash.push_back(place);
                 drop(state);
@@ -132,31 +153,29 @@ impl Shared {
         }
     }
 
-    fn grow_step(&self) -> Option<Instant> {
+    /// Returns whether it added a file.
+    fn grow_step(&self, wanted: u64) -> bool {
         let scheduler = &self.options.environment.scheduler;
-        let wanted = {
-            let mut state = self.state.lock();
-            let grow = state.should_grow(&self.options);
-            // A writer that still waits is woken after this step, and asks again.
-            let wanted = std::mem::take(&mut state.wanted);
+        {
+            let state = self.state.lock();
+            let grow = state.should_grow(&self.options, wanted);
             let resting = state.stunted.as_ref().is_some_and(|(_, until)| scheduler.now() < *until);
             if !grow || resting {
-                return None;
+                return false;
             }
-            wanted
-        };
+        }
         let shortage = self.grow().err();
         let mut state = self.state.lock();
         state.stunted = shortage.map(|why| (why, scheduler.after(RETRY_GROWTH)));
         if state.stunted.is_none() {
-            return Some(scheduler.now());
+            return true;
         }
         if wanted > 0 && self.seal_only_file(&mut state) {
             let sealed_below = state.sealed_below;
             drop(state);
             (self.observer)(Change::Sealed { below: sealed_below });
         }
-        None
+        false
     }
 
     /// A log that is down to one file and cannot get another has nothing to roll into. Sealing
@@ -204,7 +223,15 @@ impl Shared {
         candidates.sort();
 
         for (_, Reverse(free), index) in candidates {
-            let directory = &directories[index];
+            let directory = &mut directories[index];
+            if let Some((path, error)) = &directory.unfinished
+                && self.state.lock().paths.contains(path)
+            {
+                // Each attempt would leave another file that cannot be deleted.
+                shortage = Some(Shortage::Failed(error.clone().into()));
+                continue;
+            }
+            directory.unfinished = None;
             if free < needed {
                 shortage.get_or_insert(Shortage::DiskFull {
                     path: directory.path.clone(),
@@ -213,23 +240,33 @@ impl Shared {
                 });
                 continue;
             }
-            let created = directory.create_spare(&self.options, &self.unused_header(in_use));
+            let is_known = |path: &PathBuf| self.state.lock().paths.contains(path);
+            let created =
+                directory.create_spare(&self.options, &self.unused_header(in_use), is_known);
+            let place = |path, suspect| Place {
+                path,
+                size: *size,
+                directory: index,
+                suspect,
+                headless: false,
+            };
             let mut state = self.state.lock();
             match created {
                 Ok(path) => {
-                    state.files += 1;
-                    state.file_bytes += size;
-                    state.spares.push_back(Place {
-                        path,
-                        size: *size,
-                        directory: index,
-                        suspect: false,
-                    });
+                    let place = state.count_file(place(path, false));
+                    state.spares.push_back(place);
                     return Ok(());
                 }
-                Err(error) => {
+                Err((error, remains)) => {
                     state.avoid_until[index] = Some(now + AVOID_FAILED_DIRECTORY);
-                    shortage = Some(Shortage::Failed(error.into()));
+                    shortage = Some(Shortage::Failed(error.clone().into()));
+                    if let Some(path) = remains {
+                        directory.unfinished = Some((path.clone(), error));
+                        let place = state.count_file(place(path, true));
+                        state.trash.push_back(place);
+                        self.allocator.ring_by(now + RETRY_DELETE);
+                        break;
+                    }
                 }
             }
         }

@@ -12,11 +12,13 @@ pub(crate) struct Directory {
     pub(super) path: PathBuf,
     lock: Option<Lock>,
     pub(super) joined: bool,
+    /// A file whose creation failed, and why, until it has been deleted.
+    pub(super) unfinished: Option<(PathBuf, Error)>,
 }
 
 impl Directory {
     pub(crate) fn new(path: PathBuf, lock: Option<Lock>) -> Self {
-        Self { path, lock, joined: false }
+        Self { path, lock, joined: false, unfinished: None }
     }
 
     /// Creates, locks and marks the directory as needed, and syncs its entries. The marker
@@ -41,33 +43,38 @@ impl Directory {
         Ok(())
     }
 
-    /// The lowest segment name not in use.
-    pub(super) fn vacant_path(&self, options: &Options) -> Result<PathBuf, Error> {
+    /// The lowest segment name that is neither in the directory nor known to the log.
+    fn vacant_path(
+        &self,
+        options: &Options,
+        is_known: impl Fn(&PathBuf) -> bool,
+    ) -> Result<PathBuf, Error> {
         let names = options.environment.disk.list(&self.path)?.unwrap_or_default();
         let taken: BTreeSet<u32> = (names.iter().filter_map(|name| Name::parse(name)))
             .filter_map(|name| if let Name::Segment(place) = name { Some(place) } else { None })
             .collect();
-        let place = (1..u32::MAX).find(|place| !taken.contains(place)).unwrap_or(u32::MAX);
-        Ok(self.path.join(segment_name(place)))
+        let path = |place| self.path.join(segment_name(place));
+        let mut absent = (1..u32::MAX).filter(|place| !taken.contains(place)).map(path);
+        Ok(absent.find(|path| !is_known(path)).unwrap_or_else(|| path(u32::MAX)))
     }
 
-    /// Creates a durable spare, leaving nothing behind if that fails.
+    /// Creates a durable spare, or gives the error and any file that could not be removed again.
     pub(super) fn create_spare(
         &self,
         options: &Options,
         header: &Header,
-    ) -> Result<PathBuf, Error> {
+        is_known: impl Fn(&PathBuf) -> bool,
+    ) -> Result<PathBuf, (Error, Option<PathBuf>)> {
         let disk = &options.environment.disk;
-        let path = self.vacant_path(options)?;
-        let file = disk.open(&path, Access::Create)?;
+        let path = self.vacant_path(options, is_known).map_err(|error| (error, None))?;
+        let file = disk.open(&path, Access::Create).map_err(|error| (error, None))?;
         let created = (file.allocate(header.size))
             .and_then(|()| header.write(&file))
             .and_then(|()| file.sync())
             .and_then(|()| disk.sync_dir(&self.path));
-        if created.is_err() {
-            // If this fails too, the next opening clears the file away.
-            let _ = disk.remove(&path);
+        match created {
+            Ok(()) => Ok(path),
+            Err(error) => Err((error, disk.remove(&path).is_err().then_some(path))),
         }
-        created.map(|()| path)
     }
 }

@@ -400,6 +400,7 @@ fn initial_state(start: &mut Start) -> State {
         reserved: room::Reserved::default(),
         file_bytes: places().map(|place| place.size).sum(),
         files: places().count(),
+        paths: places().map(|place| place.path.clone()).collect(),
         trash: spares.iter().filter(|place| place.suspect).cloned().collect(),
         spares: spares.iter().filter(|place| !place.suspect).cloned().collect(),
         released: VecDeque::new(),

@@ -1,6 +1,7 @@
 //! What the log's lock protects.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use super::flush::Writer;
@@ -58,6 +59,9 @@ pub(super) struct State {
     /// The size and number of all of the log's files, wherever they are listed.
     pub file_bytes: u64,
     pub files: usize,
+    /// Their names. One whose file is gone is not given out again until the log lets go of it,
+    /// or letting go would retire or delete the new file.
+    pub paths: BTreeSet<PathBuf>,
     /// The size of a reservation that was refused since the allocator last looked.
     pub wanted: u64,
     /// Why the log could not grow, and when to try again.

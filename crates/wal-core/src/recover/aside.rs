@@ -25,6 +25,17 @@ pub(super) fn for_each_chunk(
     Ok(())
 }
 
+/// Deletes a file that has no valid header, once what it holds is kept aside. A full disk gets
+/// no copy: it needs the space to go on.
+pub(crate) fn remove_headless(options: &Options, path: &Path) -> Result<(), Error> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let name = format!("{name}.{}", options.environment.scheduler.unix_millis());
+    match keep_aside(options, path, 0..u64::MAX, &name) {
+        Err(error) if !matches!(error, Error::NoRoom(_)) && !super::is_full(&error) => Err(error),
+        _ => options.environment.disk.remove(path),
+    }
+}
+
 /// Copies part of a file into `damaged/` beside it. Gives `None` if those bytes are absent or
 /// all zero, or if that directory would then hold more than two segments' worth.
 pub(crate) fn keep_aside(

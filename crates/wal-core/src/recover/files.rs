@@ -21,7 +21,7 @@ pub(crate) struct Files {
     pub log: Option<LogId>,
     pub found: Vec<Found>,
     /// Named like segments, with no valid header.
-    pub headless: Vec<PathBuf>,
+    pub headless: Vec<Place>,
     /// For each directory: whether it holds anything of this log.
     pub in_use: Vec<bool>,
 }
@@ -84,10 +84,12 @@ impl Files {
             };
             return Err(Error::Refused { path, reason });
         }
+        let suspect = newest.is_none_or(|header| size != header.size);
+        let place = Place { path, size, directory, suspect, headless: newest.is_none() };
         match newest {
-            None => self.headless.push(path),
+            None => self.headless.push(place),
             Some(header) => self.found.push(Found {
-                place: Place { path, size, directory, suspect: size != header.size },
+                place,
                 header,
                 copies_differ: copies[0] != copies[1],
                 copy_damaged: copies.contains(&Block::Invalid),

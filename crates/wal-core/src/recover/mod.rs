@@ -5,7 +5,7 @@ mod files;
 mod scan;
 mod survey;
 
-pub(crate) use aside::keep_aside;
+pub(crate) use aside::{keep_aside, remove_headless};
 pub use survey::{Gap, Known, Survey, TornTail};
 
 use self::scan::Scan;
@@ -104,12 +104,12 @@ fn tidy(survey: &mut Survey, report: &dyn Fn(Error)) {
         let repair = |file: Handle| header.write(&file).and_then(|()| file.sync());
         disk.open(path, Access::Write).and_then(repair).unwrap_or_else(report);
     }
-    for path in &survey.headless {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let name = format!("{name}.{}", options.environment.scheduler.unix_millis());
-        keep_aside(options, path, 0..u64::MAX, &name)
-            .and_then(|_| disk.remove(path))
-            .unwrap_or_else(report);
+    for place in &survey.headless_places {
+        if let Err(error) = remove_headless(options, &place.path) {
+            // It counts against the log's limit until the allocator has got rid of it.
+            survey.spares.push(place.clone());
+            report(error);
+        }
     }
     // The process that marked a file as spare may have been killed before it synced the mark.
     for spare in survey.spares.iter_mut().filter(|spare| !spare.suspect) {

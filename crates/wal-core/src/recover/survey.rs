@@ -67,6 +67,7 @@ pub struct Survey {
     pub end: Position,
     pub(super) options: Options,
     pub(super) spares: Vec<Place>,
+    pub(super) headless_places: Vec<Place>,
     pub(super) header_repairs: Vec<(PathBuf, Header)>,
     /// The scan of the last segment, if that segment is the end of the log.
     pub(super) tail: Option<Scan>,
@@ -89,7 +90,8 @@ impl Survey {
             gaps: Vec::new(),
             torn_tail: None,
             damaged_headers: Vec::new(),
-            headless: files.headless,
+            headless: files.headless.iter().map(|place| place.path.clone()).collect(),
+            headless_places: files.headless,
             end: Position::default(),
             options: options.clone(),
             spares: Vec::new(),
@@ -112,7 +114,7 @@ impl Survey {
         }
         if synced.file > survey.end.file {
             survey.note_gap(synced, released_below);
-            survey.end = synced;
+            survey.end = Position { record: synced.record.max(survey.end.record), ..synced };
             survey.tail = None;
         }
         survey.next_file = survey.next_file.max(survey.end.file.saturating_add(1));
@@ -161,7 +163,7 @@ impl Survey {
             record: end.record.max(start.record),
         };
         if let Some(record) = header.retired_at {
-            self.end = within(Position { record, ..start });
+            self.end = within(Position { record: record.max(self.end.record), ..start });
             self.spares.push(place.clone());
             return Ok(());
         }

@@ -136,3 +136,65 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_file_that_can_be_neither_finished_nor_deleted_is_counted_and_alone() {
+    let fixture = Fixture::new(1);
+    let (log, disk) = (fixture.open(), fixture.sim.disk());
+    disk.inject(|call| {
+        matches!(call.operation, Operation::SyncDir | Operation::Remove).then_some(Fault::Io)
+    });
+    (0..).find_map(|n| commit(&log, [n]).err());
+    for _ in 0..10 {
+        assert!(commit(&log, [0]).is_err());
+        fixture.settle();
+    }
+    assert_eq!((disk.used_bytes("/"), log.usage().bytes), (3 * SEGMENT, 3 * SEGMENT));
+
+    disk.heal();
+    fixture.settle();
+    commit(&log, [0]).unwrap();
+    assert_eq!(disk.used_bytes("/"), log.usage().bytes);
+}
+
+#[test]
+fn a_segment_that_was_cut_while_in_use_is_not_reused() {
+    let fixture = Fixture::new(1);
+    let log = fixture.open();
+    fill(&log, 0..30);
+    fixture.edit(log.segments()[0].path(), |bytes| bytes.truncate(5000));
+    release_sealed(&log);
+    fixture.settle();
+    assert_eq!(fixture.sim.disk().used_bytes("/"), log.usage().bytes);
+}
+
+#[test]
+fn a_headless_file_goes_even_if_the_disk_is_full_or_fails_at_the_opening() {
+    for full in [false, true] {
+        let fixture = Fixture::new(1);
+        drop(fixture.open());
+        let (disk, path) = (fixture.sim.disk(), "/log/segment-000009.wal");
+        disk.set_content(path, Some(vec![1; 5000]));
+        match full {
+            true => disk.set_volume_size("/", 0),
+            false => disk.inject(|call| (call.operation == Operation::Remove).then_some(Fault::Io)),
+        }
+        let _log = fixture.open();
+        disk.heal();
+        fixture.settle();
+        assert_eq!(disk.content(path), None);
+    }
+}
+
+#[test]
+fn releasing_a_segment_that_was_deleted_by_hand_harms_no_newer_file() {
+    let fixture = Fixture::new(1);
+    let log = fixture.open();
+    fill(&log, 0..30);
+    let deleted = log.segments().remove(0);
+    fixture.sim.disk().set_content(deleted.path(), None);
+    fill(&log, 30..120);
+    assert!(log.release(deleted.id()));
+    drop(log);
+    assert_eq!(intact(&fixture.open()), Vec::from_iter(deleted.records().end..120));
+}
