@@ -174,3 +174,23 @@ fn a_put_whose_write_was_cut_short_fails_and_hides_nothing() {
     put(&*channel, 20..30);
     assert_eq!(drain(&*fixture.kill(channel)), [seq(0..10), seq(20..30)].concat());
 }
+
+#[rstest]
+fn a_checkpoint_that_can_be_neither_written_nor_deleted_invents_no_loss(
+    #[values(Operation::Remove, Operation::SyncDir)] failing: Operation,
+) {
+    let mut fixture = Fixture::new(File).unbounded();
+    fixture.options.file.checkpoint_dir = "/checkpoint".into();
+    put(&*fixture.open(), 0..200);
+    let (channel, disk) = (fixture.open(), fixture.sim.disk());
+    let stale = disk.content(fixture.options.file.checkpoint_path());
+    disk.inject(move |call| {
+        let fails = [Operation::Write, failing].contains(&call.operation);
+        (fails && call.path.starts_with("/checkpoint")).then_some(Fault::Io)
+    });
+    (0..4).for_each(|_| assert!(take(&*channel, 50).commit().is_err()));
+    fixture.sim.run_for(WAIT);
+
+    disk.set_content(fixture.options.file.checkpoint_path(), stale);
+    assert_eq!(fixture.kill(channel).stats().lost, 0);
+}

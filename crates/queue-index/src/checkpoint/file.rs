@@ -158,11 +158,14 @@ impl CheckpointFile {
         result
     }
 
+    fn directory(&self) -> &Path {
+        self.path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    }
+
     /// Gives the file its full size and a synced checkpoint in every slot.
     fn prepare(&self, slots: &mut Slots, checkpoint: &Checkpoint) -> Result<Handle, Error> {
         let disk = &self.environment.disk;
-        let dir =
-            self.path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let dir = self.directory();
         let existing = match slots.lock {
             Some(_) => disk.open_if_present(&self.path, Access::Write)?,
             None => None,
@@ -213,14 +216,19 @@ impl CheckpointFile {
     /// is there and does not take deleted files for lost ones. The next sync creates it again.
     ///
     /// # Errors
-    /// If it cannot be deleted.
+    /// If it cannot be deleted for good.
     pub fn remove(&self) -> Result<(), Error> {
         let _one_at_a_time = self.syncing.lock();
         let mut slots = self.slots.lock();
-        if slots.lock.is_some() {
-            self.environment.disk.remove(&self.path)?;
-            slots.forget(&Error::io("write", &self.path)(ErrorKind::NotFound.into()));
+        if slots.lock.is_none() {
+            // It may be gone through an earlier attempt that could not make that durable.
+            return match self.environment.disk.sync_dir(self.directory()) {
+                Err(error) if error.io_kind() == Some(ErrorKind::NotFound) => Ok(()),
+                result => result,
+            };
         }
+        self.environment.disk.remove(&self.path)?;
+        slots.forget(&Error::io("write", &self.path)(ErrorKind::NotFound.into()));
         Ok(())
     }
 

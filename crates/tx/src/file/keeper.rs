@@ -68,6 +68,8 @@ impl Shared {
         if !drained.is_empty()
             && let Err(error) = self.checkpoint.remove()
         {
+            // While a stale checkpoint may remain, it would take deleted files for lost ones.
+            drained.clear();
             self.ledger.notify(&Notice::Trouble(error));
         }
         for file in drained {

@@ -18,7 +18,8 @@ pub enum Notice {
     TornTail(TornTail),
     /// One of a segment's two header copies was damaged, and is being rewritten.
     HeaderDamaged(PathBuf),
-    /// A file named like a segment has no valid header. What it holds is moved to `damaged/`.
+    /// A file named like a segment has no valid header. What it holds is moved to `damaged/`,
+    /// if there is room.
     Headless(PathBuf),
     /// There is no readable checkpoint, so all that the segments hold will be delivered.
     Replaying {
@@ -101,7 +102,7 @@ impl fmt::Display for Notice {
                 write!(f, "one header copy of {} is damaged; the other is used", path.display())
             }
             Self::Headless(path) => {
-                write!(f, "{} has no valid header; any content goes to damaged/", path.display())
+                write!(f, "{} has no valid header; any content goes to damaged/ if it fits", path.display())
             }
             Self::Replaying { checkpoint, events } => write!(
                 f,

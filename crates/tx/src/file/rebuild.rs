@@ -4,6 +4,8 @@ use queue_index::{Checkpoint, Index, Ranges, Run, Stored};
 use wal_core::{Gap, Survey};
 
 use super::{FileOptions, Loss, LossCause, Notice};
+use crate::StorageError;
+use crate::StorageError;
 
 pub(super) struct Rebuilt {
     pub index: Index,
@@ -13,6 +15,30 @@ pub(super) struct Rebuilt {
     pub doubtful: bool,
     /// All that is worth telling, but the losses.
     pub notices: Vec<Notice>,
+}
+
+impl Rebuilt {
+    /// Why the channel must not open. A drained directory may be taken off the list.
+    pub(super) fn missing_directory(&self, survey: &Survey) -> Option<StorageError> {
+        survey.missing_directory().filter(|error| {
+            let unlisted =
+                matches!(error, StorageError::DirectoryMissing { empty, .. } if empty.is_empty());
+            !(unlisted && self.losses.is_empty())
+        })
+    }
+}
+
+impl Rebuilt {
+    /// A directory may be taken off the list once nothing in it waits. One that is listed and
+    /// empty is more likely unmounted than gone.
+    pub(super) fn missing_directory(&self, survey: &Survey) -> Option<StorageError> {
+        survey.missing_directory().filter(|error| match error {
+            StorageError::DirectoryMissing { empty, .. } => {
+                !empty.is_empty() || !self.losses.is_empty()
+            }
+            _ => true,
+        })
+    }
 }
 
 pub(super) fn rebuild(options: &FileOptions, stored: &Stored, survey: &Survey) -> Rebuilt {

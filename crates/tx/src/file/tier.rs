@@ -65,14 +65,11 @@ impl DiskTier {
         options.validate()?;
         let (checkpoint, stored) =
             CheckpointFile::open(&options.environment, &options.checkpoint_path())?;
-        let recovery = Log::recover(&options.log(), stored.checkpoint.as_ref().map(|c| c.log))?;
+        let recovery = Log::recover(&options.log(), stored.checkpoint.as_ref().map(|c| c.log));
+        let recovery = recovery.map_err(|error| super::tools::blame(options, &stored, error))?;
         let rebuilt = rebuild(options, &stored, recovery.survey());
-        if let Some(error) = recovery.survey().missing_directory().filter(|_| !write_off) {
-            let unlisted =
-                matches!(&error, StorageError::DirectoryMissing { empty, .. } if empty.is_empty());
-            if !(unlisted && rebuilt.losses.is_empty()) {
-                return Err(error);
-            }
+        if let Some(error) = rebuilt.missing_directory(recovery.survey()).filter(|_| !write_off) {
+            return Err(error);
         }
 
         let lost = rebuilt.losses.iter().map(|loss| loss.events).sum();
