@@ -30,8 +30,9 @@ impl HybridStore {
         let mut appended = false;
         while let Some(entry) = state.oldest_unspilled() {
             let first = entry.numbers().start;
-            if first >= state.wanted_below && now < entry.extra.due && state.unspilled.fits(target)
-            {
+            // After a failure nothing waits its turn: puts are refused until a spill succeeds.
+            let can_wait = first >= state.wanted_below && state.failing.is_none();
+            if can_wait && now < entry.extra.due && state.unspilled.fits(target) {
                 break;
             }
             state.wanted_below = state.wanted_below.max(first + 1);
@@ -112,6 +113,8 @@ impl HybridStore {
         } else {
             0
         })));
+        // Between two attempts to grow, the log always says that a segment is on its way.
+        let cause = state.failing.take().filter(|_| waiting).map_or(cause, |earlier| earlier.cause);
         if attempts >= CLIENT_ATTEMPTS {
             let refusal = Err(PutError::Storage(cause.clone()));
             state.unstored().for_each(|entry| entry.extra.acknowledged.set(refusal.clone()));

@@ -163,3 +163,39 @@ fn the_backlog_drains_under_steady_input(
     delivered.sort_unstable();
     assert_eq!(delivered, seq(0..next));
 }
+
+#[test]
+fn waiting_for_memory_on_the_last_segment_does_not_spin() {
+    let mut fixture = Fixture::new(Hybrid);
+    fixture.options.file.max_disk_bytes = tx::FileOptions::CHECKPOINT_BYTES + 2 * SEGMENT;
+    let channel = fixture.open();
+    put(&*channel, 0..50);
+    let _all_of_memory = channel.reserve(Size { events: 20, bytes: 100 }, WAIT).unwrap();
+    // The simulation panics if background work never lets time pass.
+    assert!(matches!(channel.reserve(batch(0..1).size(), WAIT), Err(PutError::Full(_))));
+}
+
+#[test]
+fn a_spill_that_finds_no_segment_goes_on_saying_why() {
+    let fixture = Fixture::new(HybridAckMemory);
+    let channel = fixture.open();
+    offer(&*channel, 0..1);
+    fail_segment_writes(&fixture, u32::MAX);
+    fixture.sim.run_for(WAIT);
+    for _ in 0..5 {
+        let error = channel.save().unwrap_err().to_string();
+        assert!(!error.contains("not ready yet"), "{error}");
+    }
+}
+
+#[test]
+fn a_failed_spill_of_a_delivered_batch_does_not_spin_the_timer() {
+    let fixture = Fixture::new(Hybrid);
+    let channel = fixture.open();
+    let _spilling = offer(&*channel, 0..1).acknowledged_async();
+    let later = offer(&*channel, 1..2);
+    take(&*channel, 1).commit().unwrap();
+    fail_segment_writes(&fixture, 1);
+    fixture.sim.run_for(Duration::from_millis(100));
+    assert!(matches!(later.try_safe(), Some(Ok(()))));
+}
