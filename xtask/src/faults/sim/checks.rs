@@ -1,0 +1,121 @@
+//! The promises that are not about single events: bounds, gauges, liveness and pinned files.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use tx::{Channel, FileOptions, Size, Stats};
+
+use super::rig::CATCH_UP;
+use super::traffic::{Producer, Sink, Step};
+use super::{Kind, Rig};
+use crate::faults::oracle::Stop;
+
+/// The segment being written, and the spares that a log keeps.
+const IDLE_SEGMENTS: usize = 4;
+
+/// The running process's bounds. A backlog that it found above one is kept, and may not grow.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Limits {
+    events: u64,
+    memory: Size,
+    segment_bytes: u64,
+}
+
+impl Limits {
+    pub(super) fn at_start(rig: &Rig, channel: &dyn Channel) -> Self {
+        let (options, hybrid) = (&rig.options, rig.kind.is_hybrid());
+        let in_memory = if hybrid { options.memory_capacity } else { 0 };
+        let capacity = options.file.capacity + in_memory;
+        let events = if rig.kind == Kind::Memory { capacity } else { in_memory } as usize;
+        let limit = options.file.max_disk_bytes - FileOptions::CHECKPOINT_BYTES;
+        // A log always gets two segments, even if one left by other settings fills the limit.
+        let found = rig.segment_bytes()
+            + if rig.segments().len() < 2 { options.file.segment_bytes } else { 0 };
+        Self {
+            events: capacity.max(channel.stats().depth),
+            memory: Size { events, bytes: options.byte_capacity },
+            segment_bytes: limit.max(found),
+        }
+    }
+}
+
+impl Rig {
+    pub(super) fn segments(&self) -> Vec<PathBuf> {
+        let mut files = self.sim.disk().files();
+        files.retain(|path| path.extension().is_some_and(|extension| extension == "wal"));
+        files
+    }
+
+    fn segment_bytes(&self) -> u64 {
+        self.segments().iter().map(|path| self.sim.disk().used_bytes(path)).sum()
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        self.channel.as_ref().map(|channel| channel.stats()).unwrap_or_default()
+    }
+
+    /// Checked after every step.
+    pub(super) fn check_gauges(&self) -> Result<()> {
+        let (stats, limits) = (self.stats(), self.limits);
+        if self.channel.is_none() || self.is_dead() {
+            return Ok(());
+        }
+        let Stats { recovered, put, taken, lost, depth, .. } = stats;
+        ensure!(recovered + put == taken + lost + depth, "the counters do not add up: {stats:?}");
+        let memory = Size { events: stats.memory_events as usize, bytes: stats.memory_bytes };
+        let within = depth + stats.inflight_puts <= limits.events && memory.fits(limits.memory);
+        ensure!(within, "P5: {stats:?} exceeds {limits:?}");
+        if limits.segment_bytes < u64::MAX / 2 {
+            let bytes = self.segment_bytes();
+            ensure!(bytes <= limits.segment_bytes, "P5: {bytes} bytes of files exceed {limits:?}");
+        }
+        let excused = self.is_troubled() || self.damaged;
+        ensure!(stats.oldest_age.is_some() == (depth > 0) || excused, "P9: no true age: {stats:?}");
+        Ok(())
+    }
+
+    /// Takes and commits until nothing comes.
+    pub(super) fn drain(&mut self) -> Result<()> {
+        for _ in 0..10_000 {
+            self.step(Step::Take(Size::events(50), Sink::Commits))?;
+            if self.traffic.last_taken.is_empty() {
+                return Ok(());
+            }
+        }
+        anyhow::bail!("P4: the channel never runs dry")
+    }
+
+    pub(super) fn must_accept(&mut self, put: Step) -> Result<()> {
+        let accepted = self.traffic.accepted;
+        self.step(put)?;
+        ensure!(self.traffic.accepted > accepted, "P6: a drained channel refuses {put:?}");
+        Ok(())
+    }
+
+    /// On a healed disk, with no restart and whatever hung still hanging, the channel must
+    /// deliver all that it holds, accept more, and let go of its files.
+    pub(super) fn finish(&mut self) -> Result<()> {
+        self.injector.state().crash = None;
+        self.heal();
+        self.step(Step::WaitMillis(self.options.file.lease_timeout.as_millis() as u64))?;
+        self.drain()?;
+        self.must_accept(Step::Put(1, 100, Producer::Client))?;
+        self.drain()?;
+        self.heal();
+        self.sim.run_for(CATCH_UP);
+
+        let (stats, segments) = (self.stats(), self.segments());
+        let busy = stats.depth + stats.inflight_puts + stats.inflight_takes + stats.memory_bytes;
+        ensure!(busy == 0, "P7: a drained channel is not empty: {stats:?}");
+        ensure!(segments.len() <= IDLE_SEGMENTS, "P7: a drained channel keeps {segments:?}");
+        let (said, bytes) = (stats.disk_bytes, self.segment_bytes());
+        ensure!(
+            self.kind == Kind::Memory || said == bytes + FileOptions::CHECKPOINT_BYTES,
+            "P5: {segments:?} take {bytes} bytes, but with the checkpoint it counts {said}"
+        );
+        // Nothing may come back.
+        self.crash(Stop::PowerLoss);
+        self.injector.state().faults -= 1;
+        self.drain()
+    }
+}

@@ -1,0 +1,98 @@
+//! Stands between a scenario's plan of faults and the simulated disk, and notes what was done.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use tx::Receipt;
+use wal_core::sim::{Call, Fault, Operation, Simulation};
+
+use crate::faults::oracle::{Oracle, PutId, Stop};
+
+pub(super) type Plan = Box<dyn FnMut(Call<'_>) -> Option<Fault> + Send>;
+
+#[derive(Default)]
+pub(super) struct Injected {
+    pub plan: Option<Plan>,
+    /// A crash to come, at this step of the disk.
+    pub crash: Option<(u64, Fault)>,
+    pub faults: u64,
+    /// A dead process can still wait, so the oracle's clock stops here.
+    pub death: Option<(Stop, Instant)>,
+    /// A call has failed since the channel last settled.
+    pub troubled: bool,
+    /// A sync among them, which forgets unsynced writes as a power loss does.
+    pub sync_failed: bool,
+    pub checkpoint_removed: bool,
+    /// The kind of every call so far.
+    pub calls: Vec<Operation>,
+    pub trace: bool,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Injector {
+    state: Arc<Mutex<Injected>>,
+    /// Read at the very call at which the process dies, as another of its threads could.
+    receipts: Arc<Mutex<Vec<(PutId, Receipt)>>>,
+}
+
+pub(super) fn is_checkpoint(call: &Call<'_>) -> bool {
+    call.path.extension().is_some_and(|extension| extension == "checkpoint")
+}
+
+impl Injector {
+    pub(super) fn state(&self) -> MutexGuard<'_, Injected> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn receipts(&self) -> MutexGuard<'_, Vec<(PutId, Receipt)>> {
+        self.receipts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Must be repeated after each restart of the disk.
+    pub(super) fn attach(&self, sim: &Simulation, oracle: &Arc<Oracle>) {
+        let (own, clock, oracle) = (self.clone(), sim.clone(), Arc::clone(oracle));
+        sim.disk().inject(move |call| {
+            let fault = own.state().decide(call, clock.now());
+            if fault.is_some_and(is_error) {
+                oracle.disk_failing();
+            }
+            if matches!(fault, Some(Fault::Kill | Fault::PowerLoss)) {
+                for (put, receipt) in &*own.receipts() {
+                    if let Some(Ok(())) = receipt.try_safe() {
+                        oracle.safe(*put);
+                    }
+                }
+            }
+            fault
+        });
+    }
+}
+
+/// Whether a fault excuses anything. A short or interrupted call must simply be completed.
+fn is_error(fault: Fault) -> bool {
+    matches!(fault, Fault::NoSpace | Fault::Quota | Fault::Io | Fault::TooManyOpenFiles)
+}
+
+impl Injected {
+    fn decide(&mut self, call: Call<'_>, now: Instant) -> Option<Fault> {
+        let crash = self.crash.take_if(|(step, _)| *step <= call.step).map(|(_, fault)| fault);
+        let fault = crash.or_else(|| self.plan.as_mut()?(call));
+        if self.trace {
+            let fault = fault.map(|fault| format!(": {fault:?}")).unwrap_or_default();
+            println!("    {} {:?} {}{fault}", call.step, call.operation, call.path.display());
+        }
+        self.calls.push(call.operation);
+        self.checkpoint_removed |= call.operation == Operation::Remove && is_checkpoint(&call);
+        match fault? {
+            Fault::Kill => self.death = Some((Stop::Kill, now)),
+            Fault::PowerLoss => self.death = Some((Stop::PowerLoss, now)),
+            fault if is_error(fault) => {
+                self.troubled = true;
+                self.sync_failed |= call.operation == Operation::Sync;
+            }
+            _ => {}
+        }
+        self.faults += 1;
+        fault
+    }
+}

@@ -1,0 +1,266 @@
+//! A channel on a simulated disk, through its processes' starts and ends, watched by the oracle.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use hybrid::HybridOptions;
+use tx::{Channel, FileOptions, Notice, SaveError};
+use wal_core::sim::Simulation;
+
+use super::Kind;
+use super::checks::Limits;
+use super::injector::Injector;
+use super::traffic::Traffic;
+use crate::faults::oracle::{Oracle, Stop};
+use crate::faults::runner::Outcome;
+
+/// Longer than any retry or sync interval.
+pub(super) const CATCH_UP: Duration = Duration::from_secs(5);
+/// The roots of the two volumes.
+pub(super) const VOLUMES: [&str; 2] = ["/a", "/b"];
+
+pub(super) struct Rig {
+    pub kind: Kind,
+    /// For the next start.
+    pub options: HybridOptions,
+    pub sim: Simulation,
+    pub oracle: Arc<Oracle>,
+    pub injector: Injector,
+    pub channel: Option<Box<dyn Channel>>,
+    pub traffic: Traffic,
+    pub limits: Limits,
+    /// A volume has been made small, so that a new channel may not fit.
+    pub cramped: bool,
+    /// Even overwriting can fail.
+    copy_on_write: bool,
+    /// Files were damaged, so that an event's age may be unknown.
+    pub damaged: bool,
+}
+
+impl Rig {
+    pub(super) fn new(kind: Kind, seed: u64, trace: bool) -> Self {
+        let (sim, injector) = (Simulation::new(seed), Injector::default());
+        injector.state().trace = trace;
+        let mut options = kind.options();
+        options.file.environment = sim.environment();
+
+        let (clock, own) = (sim.clone(), injector.clone());
+        let now = move || own.state().death.map_or(clock.now(), |(_, at)| at);
+        let oracle = Arc::new(Oracle::new(kind.contract(&options), now));
+        injector.attach(&sim, &oracle);
+
+        let (listener, disk) = (Arc::clone(&oracle), sim.disk().clone());
+        options.file.on_notice(move |notice| {
+            if trace {
+                println!("  notice: {notice}");
+            }
+            match notice {
+                _ if disk.is_down() => {}
+                Notice::Lost(loss) => listener.reported_lost(loss.events, loss.possibly_delivered),
+                Notice::Trouble(_) => listener.unsynced_puts_harmed(),
+                _ => {}
+            }
+        });
+        Self {
+            kind,
+            options,
+            sim,
+            oracle,
+            injector,
+            channel: None,
+            traffic: Traffic::default(),
+            limits: Limits::default(),
+            cramped: false,
+            copy_on_write: false,
+            damaged: false,
+        }
+    }
+
+    /// Plays a scenario, then heals and drains the channel.
+    pub(super) fn judge(mut self, play: impl FnOnce(&mut Self) -> Result<()>) -> Outcome {
+        let played = play(&mut self).and_then(|()| self.finish());
+        let (tally, verdict) = self.oracle.finish();
+        let faults = self.injector.state().faults;
+        Outcome { faults, tally, result: played.and_then(|()| Ok(verdict?)) }
+    }
+
+    pub(super) fn trace(&self, step: std::fmt::Arguments<'_>) {
+        if self.injector.state().trace {
+            println!("{step}");
+        }
+    }
+
+    /// What a dead process is told, it tells nobody.
+    pub(super) fn is_dead(&self) -> bool {
+        self.sim.disk().is_down()
+    }
+
+    pub(super) fn is_troubled(&self) -> bool {
+        self.injector.state().troubled || self.copy_on_write
+    }
+
+    /// Opens the channel unless it is open. Only a disk that fails excuses a failure.
+    pub(super) fn start(&mut self) -> Result<()> {
+        while self.channel.is_none() {
+            self.oracle.amend(self.kind.contract(&self.options));
+            let checkpoint = self.sim.disk().used_bytes(self.options.file.checkpoint_path());
+            if self.cramped && checkpoint < FileOptions::CHECKPOINT_BYTES {
+                // P6 is about a channel that has its files.
+                let mut injected = self.injector.state();
+                (injected.troubled, injected.checkpoint_removed) = (true, true);
+                drop(injected);
+                self.oracle.disk_failing();
+            }
+            let opened = self.kind.open(&self.options);
+            self.trace(format_args!("start: {:?}", opened.as_ref().map(drop)));
+            match opened {
+                opened if self.is_dead() => {
+                    self.channel = opened.ok();
+                    self.bury();
+                }
+                Ok(channel) => {
+                    self.limits = Limits::at_start(self, &*channel);
+                    self.channel = Some(channel);
+                    if !self.is_troubled() && !self.is_dead() {
+                        self.settle();
+                    }
+                }
+                Err(_) if self.is_troubled() => break,
+                Err(error) => return Err(error).context("P6: the channel does not open"),
+            }
+        }
+        Ok(())
+    }
+
+    fn settle(&mut self) {
+        let mut injected = self.injector.state();
+        (injected.troubled, injected.sync_failed, injected.checkpoint_removed) = Default::default();
+        self.oracle.settled();
+    }
+
+    /// Ends the process at once, unless it is dead already.
+    pub(super) fn crash(&mut self, stop: Stop) {
+        if !self.is_dead() {
+            let disk = self.sim.disk();
+            if stop == Stop::PowerLoss {
+                disk.cut_power()
+            } else {
+                disk.kill()
+            }
+            let mut injected = self.injector.state();
+            injected.death = Some((stop, self.sim.now()));
+            injected.faults += 1;
+        }
+        self.bury();
+    }
+
+    /// Closes the channel. If that succeeds, the power goes too, which must not matter.
+    pub(super) fn stop(&mut self) -> Result<()> {
+        let Some(channel) = &self.channel else { return Ok(()) };
+        let (began, closed) = (self.sim.now(), channel.close());
+        self.trace(format_args!("stop: {closed:?}"));
+        if !self.is_dead() {
+            let excused = self.is_troubled() || self.kind == Kind::Memory;
+            ensure!(closed.is_ok() || excused, "P4: a stop on a sound disk gave {closed:?}");
+            self.read_receipts();
+            let stop = match closed {
+                Ok(()) => Stop::Clean,
+                Err(SaveError::Unsaved { events, .. }) => Stop::Unsaved(events),
+                Err(_) => Stop::Kill,
+            };
+            if stop != Stop::Clean {
+                self.sim.disk().kill();
+            }
+            self.injector.state().death = Some((stop, began));
+        }
+        self.bury();
+        Ok(())
+    }
+
+    /// Tells the oracle how the process ended, and readies the disk for the next.
+    pub(super) fn bury(&mut self) {
+        let injected = self.injector.state();
+        let (removed, forgot) = (injected.checkpoint_removed, injected.sync_failed);
+        let stop = match injected.death.expect("the process has ended").0 {
+            Stop::Clean => Stop::Clean,
+            _ if forgot => Stop::PowerLoss,
+            stop => stop,
+        };
+        drop(injected);
+        self.trace(format_args!("ended: {stop:?}"));
+        self.oracle.stopped(stop);
+        if removed && stop != Stop::Clean {
+            self.oracle.checkpoint_lost();
+        }
+        self.channel = None;
+        self.traffic.forget_process();
+        self.injector.receipts().clear();
+        self.sim.disk().restart();
+        self.injector.state().death = None;
+        self.injector.attach(&self.sim, &self.oracle);
+        if self.is_troubled() {
+            self.oracle.disk_failing();
+        }
+    }
+
+    /// Lets another program take all but `free` bytes of a volume.
+    pub(super) fn fill(&mut self, volume: &str, free: u64, copy_on_write: bool) {
+        self.trace(format_args!("{volume} has {free} bytes free; copy on write: {copy_on_write}"));
+        let disk = self.sim.disk();
+        disk.set_volume_size(volume, disk.used_bytes(volume) + free);
+        self.injector.state().faults += 1;
+        self.cramped = true;
+        if copy_on_write {
+            self.copy_on_write = true;
+            disk.set_copy_on_write(true);
+            self.oracle.disk_failing();
+        }
+    }
+
+    /// A failed write costs a hybrid the room that it had claimed. At its byte limit it gets
+    /// more only as sinks drain it.
+    fn may_lack_a_segment(&mut self) -> bool {
+        self.read_receipts();
+        let limited = self.options.file.max_disk_bytes < u64::MAX;
+        self.kind.is_hybrid() && limited && self.traffic.unsafe_puts() > 0
+    }
+
+    /// Ends all faults but a crash that is still to come, and lets the channel catch up.
+    pub(super) fn heal(&mut self) {
+        self.trace(format_args!("heal"));
+        let (disk, mut injected) = (self.sim.disk(), self.injector.state());
+        injected.plan = None;
+        injected.troubled |= self.copy_on_write;
+        let was_troubled = injected.troubled;
+        if self.channel.is_none() {
+            injected.troubled = false;
+        }
+        drop(injected);
+        VOLUMES.iter().for_each(|volume| disk.set_volume_size(volume, 1 << 40));
+        disk.set_copy_on_write(false);
+        (self.cramped, self.copy_on_write) = (false, false);
+        if was_troubled && self.channel.is_some() {
+            self.sim.run_for(CATCH_UP);
+            if self.is_dead() {
+                self.bury();
+                self.injector.state().troubled = false;
+            } else if !self.may_lack_a_segment() {
+                self.settle();
+            }
+        }
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            // Closing could panic again, which would abort before the seed is printed.
+            std::mem::forget((self.channel.take(), std::mem::take(&mut self.traffic)));
+        }
+        // The disk's rule holds the disk, and the receipts hold the channel that holds them.
+        self.sim.disk().heal();
+        self.sim.disk().kill();
+        self.injector.receipts().clear();
+    }
+}
