@@ -5,7 +5,6 @@ use wal_core::{Gap, Survey};
 
 use super::{FileOptions, Loss, LossCause, Notice};
 use crate::StorageError;
-use crate::StorageError;
 
 pub(super) struct Rebuilt {
     pub index: Index,
@@ -24,19 +23,6 @@ impl Rebuilt {
             let unlisted =
                 matches!(error, StorageError::DirectoryMissing { empty, .. } if empty.is_empty());
             !(unlisted && self.losses.is_empty())
-        })
-    }
-}
-
-impl Rebuilt {
-    /// A directory may be taken off the list once nothing in it waits. One that is listed and
-    /// empty is more likely unmounted than gone.
-    pub(super) fn missing_directory(&self, survey: &Survey) -> Option<StorageError> {
-        survey.missing_directory().filter(|error| match error {
-            StorageError::DirectoryMissing { empty, .. } => {
-                !empty.is_empty() || !self.losses.is_empty()
-            }
-            _ => true,
         })
     }
 }
