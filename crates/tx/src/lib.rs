@@ -48,6 +48,8 @@ pub use channel::{Channel, Stats};
 pub use error::{Bound, CommitError, PutError, SaveError, TakeError};
 pub use event::{Event, Headers};
 pub use fan_out::{FanOut, FanOutError, Receipts};
+#[doc(hidden)]
+pub use file::tools;
 pub use file::{FileChannel, FileOptions, Loss, LossCause, Notice};
 pub use memory::{MemoryChannel, MemoryOptions};
 pub use put::{Permit, Receipt, Reserving};

@@ -78,6 +78,15 @@ impl ChannelPlan {
         }
     }
 
+    /// The options under which a plain file channel holds what this one does.
+    pub(crate) fn as_file_channel(&self) -> Option<FileOptions> {
+        let mut file = self.file()?.clone();
+        if let Storage::Hybrid(hybrid) = &self.storage {
+            file.capacity = file.capacity.saturating_add(hybrid.memory_capacity);
+        }
+        Some(file)
+    }
+
     pub(crate) fn max_batch(&self) -> Size {
         match &self.storage {
             Storage::Memory(options) => options.max_batch(),
@@ -114,6 +123,9 @@ pub(crate) fn explain(error: StorageError) -> anyhow::Error {
     let advice = match error {
         StorageError::NoRoom(_) => {
             "; a new channel claims two segments, so free some space or lower maxFileSize"
+        }
+        StorageError::Refused { .. } => {
+            "; correct the directories, or move the file away if it is not this channel's"
         }
         StorageError::DirectoryMissing { .. } => {
             ", or if it is gone for good, run `penstock channel repair`"
@@ -178,29 +190,36 @@ fn check_directories(file: &FileOptions, settings: &mut Settings, others: &[Chan
     }
 }
 
-/// Several segments must fit in every limit, so that some can drain while others fill.
-pub(crate) fn largest_segment(file: &FileOptions) -> [(&'static str, u64); 2] {
+/// A segment size up to `max_file_bytes`, and the key that limits it. Several segments must fit
+/// in every limit, so that some can drain while others fill.
+pub(crate) fn fitting_segment_bytes(
+    file: &FileOptions,
+    max_file_bytes: u64,
+) -> (&'static str, u64) {
     let volume =
         |dir: &PathBuf| identity(dir).ancestors().find_map(|known| fs2::total_space(known).ok());
     let volume = file.data_dirs.iter().filter_map(volume).filter(|&bytes| bytes > 0).max();
-    let by_volume =
-        volume.map_or(u64::MAX, |bytes| bytes / 8).clamp(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES);
+    let by_volume = volume.map_or(u64::MAX, |bytes| bytes / 8).min(MAX_SEGMENT_BYTES);
     let by_limit = file.max_disk_bytes.saturating_sub(FileOptions::CHECKPOINT_BYTES) / 4;
-    [("diskByteCapacity", by_limit), ("dataDirs", by_volume)]
+    let bounds = [("diskByteCapacity", by_limit), ("maxFileSize", max_file_bytes)];
+    let tighter = |a: (_, u64), b: (_, u64)| if b.1 < a.1 { b } else { a };
+    let (key, bytes) = bounds.into_iter().fold(("dataDirs", by_volume), tighter);
+    (key, bytes.max(MIN_SEGMENT_BYTES) / 4096 * 4096)
 }
 
 fn choose_segment_size(file: &mut FileOptions, max_file_bytes: u64, settings: &mut Settings) {
-    let bounds = largest_segment(file).into_iter().chain([("maxFileSize", max_file_bytes)]);
-    let (key, bytes) =
-        bounds.min_by_key(|(_, bytes)| *bytes).unwrap_or(("maxFileSize", max_file_bytes));
-    file.segment_bytes = bytes.max(MIN_SEGMENT_BYTES) / 4096 * 4096;
+    let key;
+    (key, file.segment_bytes) = fitting_segment_bytes(file, max_file_bytes);
     let holds = file.max_batch().bytes;
-    if bytes < MIN_SEGMENT_BYTES {
-        let least = if key == "maxFileSize" {
-            MIN_SEGMENT_BYTES
-        } else {
-            4 * MIN_SEGMENT_BYTES + FileOptions::CHECKPOINT_BYTES
-        };
+    let least = [
+        ("maxFileSize", max_file_bytes, MIN_SEGMENT_BYTES),
+        (
+            "diskByteCapacity",
+            file.max_disk_bytes,
+            4 * MIN_SEGMENT_BYTES + FileOptions::CHECKPOINT_BYTES,
+        ),
+    ];
+    if let Some((key, _, least)) = least.into_iter().find(|(_, given, least)| given < least) {
         settings.error(key, "is too small", format!("give it {} or more", text::bytes(least)));
     } else if holds < MAX_EVENT_BYTES as u64 + 1024 {
         let problem = format!(

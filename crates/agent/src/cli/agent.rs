@@ -8,7 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Failure, check, say};
 use crate::Registry;
-use crate::config::{BUILT_IN, Checked, Document};
+use crate::config::{Checked, Document};
 use crate::run::{self, Agent, Monitoring};
 
 const MAX_NETWORK_THREADS: usize = 8;
@@ -30,10 +30,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure> {
-    let document = match args.files.is_empty() {
-        true => Document::parse([("the built-in configuration", BUILT_IN.as_bytes())]),
-        false => Document::read(&args.files)?,
-    };
+    let document = Document::read(&args.files)?;
     let mut checked =
         Checked::new(&document, check::only_agent(&document, args.name.as_deref())?, registry);
     let monitoring = checked.read_defines(&args.defines, "flume.monitoring", Monitoring::configure);

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod agent;
+mod channel;
 mod check;
 mod send;
 
@@ -19,6 +20,9 @@ enum Command {
     Agent(agent::Args),
     /// List every problem in a configuration
     Check(check::Args),
+    /// Inspect, verify, export or mend a channel's files
+    #[command(subcommand)]
+    Channel(channel::Verb),
     /// Print the built-in configuration, as a starting point
     Example,
     /// Print every configuration key, with its default and meaning
@@ -62,6 +66,7 @@ pub fn main(registry: &Registry) -> ExitCode {
     let outcome = match &command {
         Command::Agent(args) => agent::run(args, registry),
         Command::Check(args) => check::run(args, registry),
+        Command::Channel(verb) => channel::run(verb, registry),
         Command::Example => print(config::BUILT_IN),
         Command::Manual => print(&config::manual(registry)),
         Command::Send(args) => send::run(args),

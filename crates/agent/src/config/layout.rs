@@ -22,8 +22,11 @@ pub(crate) struct Document {
 }
 
 impl Document {
-    /// A later file wins, key by key.
+    /// A later file wins, key by key. With none, it is the built-in configuration.
     pub(crate) fn read(files: &[PathBuf]) -> anyhow::Result<Self> {
+        if files.is_empty() {
+            return Ok(Self::parse([("the built-in configuration", super::BUILT_IN.as_bytes())]));
+        }
         let mut texts = Vec::new();
         for path in files {
             let mut bytes = Vec::new();
@@ -40,7 +43,7 @@ impl Document {
         Ok(Self::parse(texts.iter().map(|(name, bytes)| (name.as_str(), bytes.as_slice()))))
     }
 
-    pub(crate) fn parse<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Self {
+    fn parse<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Self {
         let mut document = Self::default();
         for (name, bytes) in files {
             let mut keys = Keys::new();

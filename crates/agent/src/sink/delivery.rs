@@ -15,7 +15,8 @@ pub(super) enum Report {
         rejection: Option<(usize, String)>,
     },
     Failed(anyhow::Error),
-    /// The sink has closed, or could not be made, or panicked.
+    Closed,
+    /// The sink could not be made, failed to close, or panicked.
     Ended,
 }
 

@@ -15,6 +15,7 @@ pub(super) struct Host {
     pub work: Option<Sender<(u64, Vec<Batch>)>>,
     pub reports: Receiver<Report>,
     pub thread: JoinHandle<()>,
+    pub closed: bool,
 }
 
 impl Host {
@@ -27,14 +28,14 @@ impl Host {
             .spawn(move || {
                 let outcome =
                     catch_unwind(AssertUnwindSafe(|| serve(&*factory, &batches, &reporter)));
-                if let Err(error) =
-                    outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("the sink panicked")))
-                {
-                    let _ = reporter.send(Report::Failed(error));
-                }
-                let _ = reporter.send(Report::Ended);
+                let last =
+                    match outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("the sink panicked"))) {
+                        Ok(()) => vec![Report::Closed],
+                        Err(error) => vec![Report::Failed(error), Report::Ended],
+                    };
+                last.into_iter().for_each(|report| drop(reporter.send(report)));
             })?;
-        Ok(Self { work: Some(work), reports, thread })
+        Ok(Self { work: Some(work), reports, thread, closed: false })
     }
 }
 

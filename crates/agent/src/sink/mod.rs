@@ -6,6 +6,8 @@ mod host;
 mod pump;
 mod rolling_file;
 mod simple;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -147,6 +147,10 @@ impl Worker {
                     self.taking = None;
                     let Some(host) = &mut self.host else { return };
                     host.work = None;
+                    // A sink may answer from another thread after it has closed.
+                    if host.closed && self.in_flight.is_empty() {
+                        return;
+                    }
                 }
                 if finish.deadline <= now {
                     return tracing::warn!(
@@ -271,10 +275,9 @@ impl Worker {
                 self.counters.errors.add(1);
                 self.trouble.warn(format_args!("sink {}: {error:#}", self.name));
             }
+            Report::Closed => self.host.iter_mut().for_each(|host| host.closed = true),
             Report::Ended => {
-                if self.host.as_ref().is_some_and(|host| host.work.is_some()) {
-                    self.back_off();
-                }
+                self.back_off();
                 self.drop_sink();
             }
         }

@@ -7,6 +7,8 @@ mod options;
 mod reader;
 mod rebuild;
 pub(crate) mod tier;
+#[doc(hidden)]
+pub mod tools;
 
 use std::ops::Range;
 use std::sync::Arc;

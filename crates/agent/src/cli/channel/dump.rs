@@ -1,0 +1,77 @@
+//! `penstock channel dump`, and the JSON line for an event.
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::Context;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use tx::tools::Found;
+use tx::{Event, Notice};
+
+use super::target::{self, Target};
+use crate::Registry;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// Print at most this many events
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+}
+
+/// Written by hand so that the headers keep their order.
+pub(super) fn write_line(out: &mut impl Write, event: Event<'_>) -> io::Result<()> {
+    out.write_all(b"{\"headers\":{")?;
+    for (index, (name, value)) in event.headers().enumerate() {
+        out.write_all(if index == 0 { b"" } else { b"," })?;
+        serde_json::to_writer(&mut *out, name)?;
+        out.write_all(b":")?;
+        serde_json::to_writer(&mut *out, value)?;
+    }
+    match str::from_utf8(event.body()) {
+        Ok(text) => {
+            out.write_all(b"},\"body\":")?;
+            serde_json::to_writer(&mut *out, text)?;
+        }
+        Err(_) => write!(out, "}},\"bodyBase64\":\"{}\"", BASE64_STANDARD.encode(event.body()))?,
+    }
+    out.write_all(b"}\n")
+}
+
+pub(super) fn run(args: &Args, registry: &Registry) -> anyhow::Result<()> {
+    let inspection = target::inspect_whole(&args.target.options(registry)?)?;
+    for notice in inspection.notices.iter().filter(|notice| !matches!(notice, Notice::TornTail(_)))
+    {
+        tracing::warn!("{notice}");
+    }
+    let mut out = BufWriter::with_capacity(256 << 10, io::stdout().lock());
+    let mut left = args.limit.unwrap_or(usize::MAX);
+    let dumped = super::scan(&inspection, false, |found| {
+        match found {
+            Found::Events(batch, _) => {
+                batch
+                    .events()
+                    .take(left)
+                    .try_for_each(|event| write_line(&mut out, event))
+                    .context(UNWRITABLE)?;
+                left = left.saturating_sub(batch.len());
+            }
+            Found::Damage(loss) if loss.events > 0 => tracing::warn!("{loss}"),
+            _ => {}
+        }
+        Ok(left > 0)
+    });
+    match dumped.and_then(|()| out.flush().context(UNWRITABLE)) {
+        // The reader, such as `head`, has all that it wants.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
+const UNWRITABLE: &str = "cannot write the output";

@@ -1,0 +1,189 @@
+//! `penstock channel verify` and `repair`.
+
+use std::process::ExitCode;
+
+use serde_json::{Value, json};
+use tx::tools::{self, Found, Inspection};
+use tx::{Channel, FileOptions, Loss, LossCause, Notice, TakeError};
+
+use super::target::{self, Target};
+use super::timestamp;
+use crate::Registry;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct RepairArgs {
+    #[command(flatten)]
+    target: Target,
+    /// Carry out the plan
+    #[arg(long)]
+    apply: bool,
+}
+
+struct Finding {
+    text: String,
+    /// What a repair does about it; `None` if it does no harm.
+    remedy: Option<&'static str>,
+    lost: u64,
+    details: Value,
+}
+
+impl Finding {
+    fn to_json(&self) -> Value {
+        let mut json = self.details.clone();
+        json["text"] = self.text.as_str().into();
+        json["harmless"] = self.remedy.is_none().into();
+        json["remedy"] = self.remedy.into();
+        json["events"] = self.lost.into();
+        json
+    }
+
+    fn of_notice(notice: &Notice) -> Self {
+        let (kind, path, remedy) = match notice {
+            Notice::Lost(loss) => return Self::of_loss(loss),
+            Notice::TornTail(torn) => {
+                let text = format!(
+                    "{} ends in an unfinished write, which the next start cuts off",
+                    torn.path.display()
+                );
+                let details = json!({"kind": "tornTail", "path": torn.path.to_string_lossy()});
+                return Self { text, remedy: None, lost: 0, details };
+            }
+            Notice::HeaderDamaged(path) => ("header", Some(path), "rewrite it from the other copy"),
+            Notice::Headless(path) => ("headless", Some(path), "move its content to damaged/"),
+            Notice::Replaying { checkpoint, .. } => {
+                ("checkpoint", Some(checkpoint), "rebuild the checkpoint from the segments")
+            }
+            Notice::CheckpointDamaged(path) => {
+                ("checkpoint", Some(path), "rewrite the checkpoint from its best copy")
+            }
+            _ => ("other", None, "open the channel"),
+        };
+        let details = json!({"kind": kind, "path": path.map(|path| path.to_string_lossy())});
+        Self { text: notice.to_string(), remedy: Some(remedy), lost: 0, details }
+    }
+
+    fn of_loss(loss: &Loss) -> Self {
+        let mut details =
+            json!({"numbers": loss.numbers, "possiblyDelivered": loss.possibly_delivered});
+        let LossCause::Damaged { damage, .. } = &loss.cause else {
+            details["kind"] = "missing".into();
+            return Self {
+                text: loss.to_string(),
+                remedy: Some("count them as lost"),
+                lost: loss.events,
+                details,
+            };
+        };
+        let (after, before) =
+            (damage.after_unix_millis.map(timestamp), damage.before_unix_millis.map(timestamp));
+        details["kind"] = "damaged".into();
+        details["path"] = damage.path.to_string_lossy().into();
+        details["bytes"] = json!(damage.bytes);
+        (details["committedAfter"], details["committedBefore"]) = (json!(after), json!(before));
+        let times = match (after, before) {
+            (Some(after), Some(before)) => format!("; committed between {after} and {before}"),
+            (Some(after), None) => format!("; committed after {after}"),
+            (None, Some(before)) => format!("; committed before {before}"),
+            (None, None) => String::new(),
+        };
+        let text = match loss.events {
+            0 => format!(
+                "bytes {:?} of {} are damaged, and hold no waiting event",
+                damage.bytes,
+                damage.path.display()
+            ),
+            _ => format!("{loss}{times}"),
+        };
+        let remedy =
+            (loss.events > 0).then_some("copy the bytes to damaged/, and count the events as lost");
+        Self { text, remedy, lost: loss.events, details }
+    }
+}
+
+/// Reads every frame. Returns the findings, and the number of intact waiting events.
+fn examine(options: &FileOptions, inspection: &Inspection) -> anyhow::Result<(Vec<Finding>, u64)> {
+    let (mut damage, mut intact) = (Vec::new(), 0);
+    super::scan(inspection, true, |found| {
+        match found {
+            Found::Events(batch, _) => intact += batch.len() as u64,
+            Found::Damage(loss) => damage.push(loss),
+            Found::Progress(_) => {}
+        }
+        Ok(true)
+    })?;
+    if !damage.is_empty() {
+        damage = target::inspect(options)?.confirm(damage);
+    }
+    let findings = inspection
+        .notices
+        .iter()
+        .map(Finding::of_notice)
+        .chain(damage.iter().map(Finding::of_loss));
+    Ok((findings.collect(), intact))
+}
+
+pub(super) fn verify(target: &Target, registry: &Registry) -> anyhow::Result<ExitCode> {
+    let options = target.options(registry)?;
+    let (findings, intact) = examine(&options, &target::inspect_whole(&options)?)?;
+    let damaged = findings.iter().any(|finding| finding.remedy.is_some());
+    let lost: u64 = findings.iter().map(|finding| finding.lost).sum();
+    let json = json!({"clean": !damaged, "intact": intact, "lost": lost, "findings": Vec::from_iter(findings.iter().map(Finding::to_json))});
+    let lines = findings
+        .iter()
+        .map(|f| format!("{}: {}", if f.remedy.is_some() { "damage" } else { "note" }, f.text));
+    let verdict = match damaged {
+        true => format!(
+            "damaged: {lost} waiting events are lost and {intact} are intact; see `penstock channel repair`"
+        ),
+        false => format!("clean: {intact} waiting events are intact"),
+    };
+    target.report(&json, lines.chain([verdict]));
+    Ok(u8::from(damaged).into())
+}
+
+pub(super) fn repair(
+    RepairArgs { target, apply }: &RepairArgs,
+    registry: &Registry,
+) -> anyhow::Result<()> {
+    let options = target.options(registry)?;
+    let inspection = target::inspect(&options)?;
+    let (mut plan, mut waiting) = examine(&options, &inspection)?;
+    plan.retain(|finding| finding.remedy.is_some());
+    if let Some(error) = &inspection.missing_directory {
+        let remedy = Some("give up that directory for good");
+        plan.insert(
+            0,
+            Finding {
+                text: error.to_string(),
+                remedy,
+                lost: 0,
+                details: json!({"kind": "directory"}),
+            },
+        );
+    }
+    let mut lost: u64 = plan.iter().map(|finding| finding.lost).sum();
+    if *apply {
+        let bar = super::progress(waiting, false);
+        let channel =
+            tools::repair(&options, |events| bar.inc(events)).map_err(|error| match error {
+                TakeError::Storage(error) => target::explain(error),
+                error => error.into(),
+            })?;
+        let stats = channel.stats();
+        (lost, waiting) = (stats.lost, stats.depth);
+        channel.close()?;
+    }
+    let json = json!({"applied": apply, "lost": lost, "waiting": waiting, "plan": Vec::from_iter(plan.iter().map(Finding::to_json))});
+    let steps = plan
+        .iter()
+        .flat_map(|step| [step.text.clone(), format!("  -> {}", step.remedy.unwrap_or_default())]);
+    let outcome = match (apply, plan.is_empty()) {
+        (_, true) => format!("nothing to repair; {waiting} events wait"),
+        (true, _) => format!("repaired: {lost} events are counted as lost, and {waiting} wait"),
+        (false, _) => format!(
+            "nothing was changed; with --apply, {lost} events are counted as lost and {waiting} are kept"
+        ),
+    };
+    target.report(&json, steps.chain([outcome]));
+    Ok(())
+}

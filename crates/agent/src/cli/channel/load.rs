@@ -1,0 +1,158 @@
+//! `penstock channel load`.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::de::{Deserializer, MapAccess, Visitor};
+use tx::{Batch, BatchBuilder, Channel, Size};
+
+use super::target::{self, Target};
+use crate::{MAX_EVENT_BYTES, Registry};
+
+/// The largest event, with every byte escaped.
+const MAX_LINE_BYTES: u64 = 7 * MAX_EVENT_BYTES as u64;
+const BATCH_BYTES: u64 = 4 << 20;
+/// No sink makes room here, so this only has to cover the allocation of a segment.
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// The JSON lines; without it, standard input. A file is checked whole before any is loaded
+    #[arg(value_name = "FILE")]
+    input: Option<PathBuf>,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Line {
+    #[serde(default, deserialize_with = "in_order")]
+    headers: Vec<(String, String)>,
+    body: Option<String>,
+    body_base64: Option<String>,
+}
+
+fn in_order<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(String, String)>, D::Error> {
+    struct Pairs;
+    impl<'de> Visitor<'de> for Pairs {
+        type Value = Vec<(String, String)>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("an object of strings")
+        }
+
+        fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Self::Value, M::Error> {
+            std::iter::from_fn(|| map.next_entry().transpose()).collect()
+        }
+    }
+    deserializer.deserialize_map(Pairs)
+}
+
+fn parse(line: &[u8], limit: Size) -> anyhow::Result<Batch> {
+    ensure!(line.len() as u64 <= MAX_LINE_BYTES, "the line is over {MAX_LINE_BYTES} bytes");
+    ensure!(!line.contains(&0), "the text seems to be UTF-16; convert it to UTF-8");
+    ensure!(line.starts_with(b"{"), "expected one JSON object on each line");
+    let line: Line = serde_json::from_slice(line)
+        .map_err(|error| anyhow!("{}", error.to_string().replace(" at line 1 ", " at ")))?;
+    let body = match (line.body, line.body_base64) {
+        (Some(text), None) => text.into_bytes(),
+        (None, Some(encoded)) => {
+            BASE64_STANDARD.decode(encoded).context("`bodyBase64` is not base64")?
+        }
+        _ => bail!("expected either `body` or `bodyBase64`"),
+    };
+    let bytes = body.len()
+        + line.headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
+    ensure!(
+        bytes <= MAX_EVENT_BYTES,
+        "the event has {bytes} bytes, over the limit of {MAX_EVENT_BYTES}"
+    );
+    let mut event = BatchBuilder::default();
+    event.push(line.headers, &body);
+    ensure!(
+        event.size().fits(limit),
+        "the event is over the {} bytes that a segment holds",
+        limit.bytes
+    );
+    Ok(event.finish())
+}
+
+/// Gives `put` batches within the limit, each with the number of its first line.
+fn read_batches(
+    input: impl Read,
+    limit: Size,
+    mut put: impl FnMut(Batch, u64) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let (mut input, mut line) = (BufReader::with_capacity(256 << 10, input), Vec::new());
+    let (mut batch, mut first) = (BatchBuilder::default(), 0);
+    let full = limit.min(Size { events: usize::MAX, bytes: BATCH_BYTES });
+    for number in 1.. {
+        line.clear();
+        let read = input
+            .by_ref()
+            .take(MAX_LINE_BYTES + 2)
+            .read_until(b'\n', &mut line)
+            .context("cannot read the input");
+        let text = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&line).trim_ascii();
+        let event = match read {
+            Ok(0) => Ok(None),
+            Ok(_) if text.is_empty() => continue,
+            read => read.and_then(|_| parse(text, limit)).map(Some),
+        };
+        // All before a bad line is put, so that a load can be resumed at that line.
+        let joins = matches!(&event, Ok(Some(event)) if (batch.size() + event.size()).fits(full));
+        if !joins && batch.size().events > 0 {
+            put(std::mem::take(&mut batch).finish(), first)?;
+        }
+        let Some(event) = event.with_context(|| format!("line {number}"))? else { break };
+        if batch.size().events == 0 {
+            first = number;
+        }
+        batch.push_batch(&event);
+    }
+    Ok(())
+}
+
+pub(super) fn run(args: &Args, registry: &Registry) -> anyhow::Result<()> {
+    let options = args.target.options(registry)?;
+    let limit = options.max_batch();
+    let input: Box<dyn Read> = match args.input.as_ref().filter(|path| path.as_os_str() != "-") {
+        None => Box::new(indicatif::ProgressBar::new_spinner().wrap_read(io::stdin())),
+        Some(path) => {
+            let open =
+                || File::open(path).with_context(|| format!("cannot read {}", path.display()));
+            let size = path
+                .metadata()
+                .ok()
+                .filter(|metadata| metadata.is_file())
+                .map(|metadata| metadata.len());
+            let bar = super::progress(2 * size.unwrap_or(0), true);
+            if size.is_some() {
+                let checked = read_batches(bar.wrap_read(open()?), limit, |_, _| Ok(()));
+                checked.with_context(|| format!("nothing was loaded from {}", path.display()))?;
+            }
+            Box::new(bar.wrap_read(open()?))
+        }
+    };
+    let channel = target::open(&options)?;
+    let mut loaded = 0;
+    let outcome = read_batches(input, limit, |batch, first_line| {
+        let events = batch.len();
+        channel.put(batch, KEEP_ALIVE).with_context(|| format!("line {first_line}"))?;
+        loaded += events;
+        Ok(())
+    });
+    let (depth, closed) = (channel.stats().depth, channel.close());
+    outcome.with_context(|| format!("only the first {loaded} events were loaded"))?;
+    closed?;
+    args.target.report(
+        &serde_json::json!({"loaded": loaded, "waiting": depth}),
+        [format!("loaded {loaded} events; {depth} wait")],
+    );
+    Ok(())
+}

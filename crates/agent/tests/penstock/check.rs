@@ -1,0 +1,181 @@
+//! Configurations, good and bad.
+
+use rstest::rstest;
+
+use crate::support::*;
+
+#[test]
+fn the_example_passes_a_strict_check() {
+    let site = Site::new("");
+    site.write("example.conf", site.run("example").out);
+    let checked = site.run("check --strict -f example.conf");
+    assert_has(
+        &checked.out,
+        &[
+            "lines, json -> buffer (in ./penstock-data/data) -> files",
+            "errors: 0, warnings: 0, notes: 0",
+        ],
+    );
+    assert_eq!(checked.status, 0);
+}
+
+#[test]
+fn the_manual_in_the_docs_is_the_one_that_the_keys_declare() {
+    let page = std::fs::read_to_string(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../../docs/configuration.md"
+    ))
+    .unwrap();
+    assert!(
+        page == Site::new("").run("manual").out,
+        "run: cargo run -- manual > docs/configuration.md"
+    );
+}
+
+#[test]
+fn every_problem_is_listed_at_once_with_its_line_and_a_suggestion() {
+    let site = Site::new(
+        "a.sources.json.type = htpp
+         a.sources.lines.port = 99999
+         a.channels.c.capacty = 5
+         a.channels.c.useDualCheckpoints = true
+         a.sinks = k
+         a.sinks.k.type = file_roll
+         a.sinks.k.channel = cc
+         a.sinks.k.directory = out",
+    );
+    let checked = site.run("check -f a.conf");
+    assert_eq!(checked.status, 1);
+    assert_has(
+        &checked.out,
+        &[
+            "error: unknown source type `htpp`",
+            "a.conf:12:",
+            "did you mean `http`?",
+            "error: `a.sources.lines.port` has a bad value",
+            "a.conf:13:",
+            "from 0 to 65535",
+            "warning: unknown key `a.channels.c.capacty`",
+            "a.conf:14:",
+            "did you mean `capacity`?",
+            "note: `a.channels.c.useDualCheckpoints` has no effect",
+            "a.conf:15:",
+            "error: `a.sinks.k.sink.directory` is required",
+            "a.conf:17:",
+            "error: `cc` is not one of `a.channels`",
+            "did you mean `c`?",
+            "did you mean `sink.directory`?",
+            "errors: 4, warnings: 2, notes: 1",
+        ],
+    );
+
+    assert_eq!(site.run("agent -f a.conf").status, 1);
+    assert!(!site.path("data").exists() && !site.path("checkpoint").exists());
+}
+
+#[rstest]
+#[case("a.channels.c.fsyncPerTransaction = yes", "`true` or `false`")]
+#[case("a.channels.c.capacity = 500 # events", "a comment needs a line of its own")]
+#[case("a.sources = lines, json", "not commas")]
+#[case("a.channels.c.leaseTimeout = 5 fortnights", "expected a time")]
+#[case("a.channels.c.diskByteCapacity = 1KiB", "is too small")]
+#[case(
+    "a.channels.c.capacity = 10\na.channels.c.transactionCapacity = 11",
+    "above the channel's capacity of 10"
+)]
+#[case("a.channels.c.dataDirs = data, ./data", "twice")]
+#[case("a.channels.c.dataDirs = ~/data", "`~` is not expanded")]
+#[case("a.channels.c.dataDirs = C:\\users", "four hex digits")]
+#[case("a.channels.c.encryption.activeKey = k", "cannot encrypt")]
+#[case("a.sources.json.ssl = true", "no TLS")]
+#[case("a.sources.lines.interceptors = i", "no interceptors")]
+#[case("a.sources.lines.selector.optional = d", "not one of this source's channels")]
+#[case(
+    "a.channels = c d\na.channels.d.type = hybrid\na.channels.d.dataDirs = data",
+    "with channel c"
+)]
+fn a_bad_value_is_an_error(#[case] changes: &str, #[case] expected: &str) {
+    let checked = Site::new(changes).run("check -f a.conf");
+    assert_has(&checked.out, &["error: ", "a.conf:", expected]);
+    assert_eq!(checked.status, 1);
+}
+
+#[rstest]
+#[case("a.channels.c.colour = red", "unknown key `a.channels.c.colour`")]
+#[case("b.channels.c.capacity = 5", "belongs to no agent")]
+#[case("a.channels.d.type = memory", "`d` is not listed in `a.channels`")]
+#[case("a.channels.c.capacity = 0", "its default of 1000000 applies")]
+#[case("a.channels.c.maxFileSize = 1MiB", "cannot hold the largest permitted event")]
+#[case(
+    "a.sinks = k\na.sinks.k.type = null\na.sinks.k.channel = c\na.sinks.k.batchSize = 1000\na.channels.c.transactionCapacity = 100",
+    "`a.sinks.k.batchSize` is 1000, above `a.channels.c.transactionCapacity`, which is 100"
+)]
+fn a_warning_fails_only_a_strict_check(#[case] changes: &str, #[case] expected: &str) {
+    let site = Site::new(changes);
+    let checked = site.run("check -f a.conf");
+    assert_has(&checked.out, &["warning: ", "a.conf:", expected]);
+    assert_eq!(checked.status, 0);
+    assert_eq!(
+        (site.run("check --strict -f a.conf").status, site.run("agent --strict -f a.conf").status),
+        (1, 1)
+    );
+}
+
+#[test]
+fn a_secret_is_never_shown() {
+    let checked = Site::new("a.sources.json.keystore-password = hunter2").run("check -f a.conf");
+    assert_has(&checked.out, &["keystore-password = ***"]);
+    assert!(!checked.out.contains("hunter2"));
+}
+
+#[test]
+fn a_file_means_the_same_however_it_was_saved() {
+    let plain = "a.channels = c\na.channels.c.type = file\na.channels.c.dataDirs = café\n";
+    let utf_16 = |order: fn(u16) -> [u8; 2]| {
+        format!("\u{feff}{plain}").encode_utf16().flat_map(order).collect()
+    };
+    let saved: [Vec<u8>; 7] = [
+        plain.replace('\n', " \t\r\n").into(),
+        format!("\u{feff}{}", plain.replace('\n', "\r")).into(),
+        utf_16(u16::to_le_bytes),
+        utf_16(u16::to_be_bytes),
+        plain.chars().map(|c| c as u8).collect(),
+        [b"# \xd6\xd0\xce\x5c\n", plain.as_bytes()].concat(),
+        b"! note\n  a.channels:c\na.channels.c.type\tFILE\na.channels.c.data\\\n   Dirs=caf\\u00e9"
+            .to_vec(),
+    ];
+    let site = Site::new("");
+    for bytes in saved {
+        site.write("a.conf", &bytes);
+        assert_has(&site.run("check -f a.conf").out, &["c (in café)", "errors: 0, warnings: 0"]);
+    }
+}
+
+#[test]
+fn several_agents_need_a_name_and_a_later_file_wins() {
+    let site = Site::new("b.channels = m\nb.channels.m.type = memory");
+    assert_has(&site.run("agent -f a.conf").err, &["choose one with -n: a, b"]);
+    assert_has(&site.run("agent -f a.conf -n z").err, &["no agent named `z`"]);
+    site.write("b.conf", "a.channels.c.dataDirs = elsewhere");
+    assert_has(
+        &site.run("check -f a.conf -f b.conf").out,
+        &["agent a", "(in elsewhere)", "agent b"],
+    );
+}
+
+#[rstest]
+#[case("", "data/log-7")]
+#[case("", "checkpoint/checkpoint.meta")]
+#[case("a.channels.c.dataDirs =", "home/.flume/file-channel/data/log-1")]
+#[case("a.channels.c.checkpointDir =", "home/.flume/file-channel/checkpoint/checkpoint")]
+fn a_flume_backlog_stops_the_start_untouched(#[case] changes: &str, #[case] file: &str) {
+    let site = Site::new(changes);
+    site.write(file, "flume's");
+    let started = site.run("agent -f a.conf");
+    assert_has(&started.err, &[file, "stranded"]);
+    assert_eq!(started.status, 1);
+    assert_eq!(
+        site.files(file.rsplit_once('/').unwrap().0),
+        [(site.path(file), b"flume's".to_vec())]
+    );
+}

@@ -1,0 +1,8 @@
+//! The `penstock` binary, used as its users use it.
+
+mod check;
+mod http;
+mod lifecycle;
+mod netcat;
+mod support;
+mod tools;

@@ -1,0 +1,262 @@
+//! A scratch directory with a configuration, and an agent running in it.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Lines and JSON into a file channel with no sink. A test's own lines replace those of one key.
+const BASE: &str = "\
+a.sources = lines json
+a.channels = c
+a.sources.lines.type = netcat
+a.sources.lines.bind = 127.0.0.1
+a.sources.lines.port = 0
+a.sources.lines.channels = c
+a.sources.json.type = http
+a.sources.json.bind = 127.0.0.1
+a.sources.json.port = 0
+a.sources.json.channels = c
+a.channels.c.type = file
+a.channels.c.checkpointDir = checkpoint
+a.channels.c.dataDirs = data
+";
+
+pub(crate) const FILE_SINK: &str = "\
+a.sinks = k
+a.sinks.k.type = file_roll
+a.sinks.k.channel = c
+a.sinks.k.sink.directory = out/logs
+";
+
+#[track_caller]
+pub(crate) fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = condition() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+pub(crate) fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
+pub(crate) fn numbered(numbers: std::ops::Range<u32>) -> String {
+    numbers.map(|number| format!("line {number:0200}\n")).collect()
+}
+
+pub(crate) struct Site(tempfile::TempDir);
+
+pub(crate) struct Outcome {
+    pub status: i32,
+    pub out: String,
+    pub err: String,
+}
+
+impl Site {
+    pub(crate) fn new(changes: &str) -> Self {
+        let site = Self(tempfile::tempdir().expect("a scratch directory"));
+        site.configure(changes);
+        site
+    }
+
+    /// A change with no value removes its key.
+    pub(crate) fn configure(&self, changes: &str) {
+        let key = |line: &str| line.split('=').next().unwrap_or_default().trim().to_owned();
+        let all: Vec<_> = BASE.lines().chain(changes.lines().map(str::trim)).collect();
+        let last = all
+            .iter()
+            .enumerate()
+            .filter(|(at, line)| all[at + 1..].iter().all(|later| key(later) != key(line)));
+        let text: String = last
+            .filter(|(_, line)| !line.ends_with('='))
+            .map(|(_, line)| format!("{line}\n"))
+            .collect();
+        self.write("a.conf", text);
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        let path = self.path(name);
+        std::fs::create_dir_all(path.parent().expect("it is in the site"))
+            .expect("the directory is made");
+        std::fs::write(path, content).expect("the file is written");
+    }
+
+    /// Each file in a directory with its content, by name.
+    pub(crate) fn files(&self, dir: &str) -> Vec<(PathBuf, Vec<u8>)> {
+        let paths =
+            self.path(dir).read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let mut files: Vec<_> =
+            paths.filter_map(|path| Some((path.clone(), std::fs::read(path).ok()?))).collect();
+        files.sort();
+        files
+    }
+
+    pub(crate) fn output(&self) -> Vec<u8> {
+        self.files("out/logs").into_iter().flat_map(|(_, content)| content).collect()
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_penstock"));
+        command
+            .args(arguments.split_whitespace())
+            .current_dir(self.0.path())
+            .env("HOME", self.path("home"));
+        command.stdin(Stdio::null());
+        command
+    }
+
+    pub(crate) fn run(&self, arguments: &str) -> Outcome {
+        let output = self.command(arguments).output().expect("penstock runs");
+        let text = |bytes| String::from_utf8(bytes).expect("it prints UTF-8");
+        Outcome {
+            status: output.status.code().unwrap_or(-1),
+            out: text(output.stdout),
+            err: text(output.stderr),
+        }
+    }
+
+    pub(crate) fn start(&self) -> Agent {
+        let monitoring = "-Dflume.monitoring.type=http -Dflume.monitoring.port=0 -Dflume.monitoring.bind=127.0.0.1";
+        let mut command = self.command(&format!("agent -f a.conf {monitoring}"));
+        let mut child = command.stderr(Stdio::piped()).spawn().expect("penstock runs");
+        let (log, stderr) =
+            (Arc::<Mutex<String>>::default(), child.stderr.take().expect("it is piped"));
+        let copy = Arc::clone(&log);
+        let reader = std::thread::spawn(move || {
+            for line in BufReader::new(stderr).lines().map_while(Result::ok) {
+                *copy.lock().expect("no panic") += &(line + "\n");
+            }
+        });
+        let agent = Agent { child, log, reader: Some(reader) };
+        agent.wait_for_log(": started");
+        agent
+    }
+}
+
+pub(crate) struct Agent {
+    child: Child,
+    log: Arc<Mutex<String>>,
+    reader: Option<std::thread::JoinHandle<()>>,
+}
+
+impl Agent {
+    pub(crate) fn log(&self) -> String {
+        self.log.lock().expect("no panic").clone()
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for_log(&self, text: &str) {
+        let ended = || self.reader.as_ref().is_none_or(|reader| reader.is_finished());
+        wait_for(text, || (self.log().contains(text) || ended()).then_some(()));
+        assert_has(&self.log(), &[text]);
+    }
+
+    pub(crate) fn address(&self, owner: &str) -> String {
+        let (log, marker) = (self.log(), format!("{owner}: listening on "));
+        log.split_once(&marker)
+            .and_then(|(_, rest)| rest.lines().next())
+            .expect("it listens")
+            .to_owned()
+    }
+
+    pub(crate) fn connect(&self, owner: &str) -> TcpStream {
+        let stream = TcpStream::connect(self.address(owner)).expect("it accepts");
+        stream
+            .set_read_timeout(Some(PATIENCE))
+            .and(stream.set_write_timeout(Some(PATIENCE)))
+            .expect("time-outs are set");
+        stream
+    }
+
+    /// Sends all, and only then reads all.
+    pub(crate) fn exchange(&self, owner: &str, input: impl AsRef<[u8]>) -> String {
+        let (mut stream, mut reply) = (self.connect(owner), String::new());
+        stream
+            .write_all(input.as_ref())
+            .and_then(|()| stream.shutdown(Shutdown::Write))
+            .expect("it is sent");
+        stream.read_to_string(&mut reply).expect("it is answered");
+        reply
+    }
+
+    pub(crate) fn send_lines(&self, lines: &str) {
+        assert_eq!(self.exchange("lines", lines), "OK\n".repeat(lines.lines().count()));
+    }
+
+    /// The status and body of the answer to one request.
+    pub(crate) fn request(
+        &self,
+        owner: &str,
+        start: &str,
+        headers: &str,
+        body: impl AsRef<[u8]>,
+    ) -> (u16, String) {
+        let head = format!(
+            "{start} HTTP/1.1\r\nhost: x\r\ncontent-length: {}\r\n{headers}\r\n",
+            body.as_ref().len()
+        );
+        let reply = self.exchange(owner, [head.as_bytes(), body.as_ref()].concat());
+        let (head, body) = reply.split_once("\r\n\r\n").expect("it is HTTP");
+        (head[9..12].parse().expect("it has a status"), body.to_owned())
+    }
+
+    pub(crate) fn post(&self, body: impl AsRef<[u8]>) -> (u16, String) {
+        self.request("json", "POST /", "", body)
+    }
+
+    pub(crate) fn metrics(&self) -> Value {
+        serde_json::from_str(&self.request("monitoring", "GET /metrics", "", "").1)
+            .expect("it is JSON")
+    }
+
+    #[track_caller]
+    pub(crate) fn metric(&self, component: &str, name: &str) -> u64 {
+        self.metrics()[component][name]
+            .as_str()
+            .and_then(|text| text.parse().ok())
+            .expect("it is a number in a string")
+    }
+
+    pub(crate) fn wait_for_metric(&self, component: &str, name: &str, value: u64) {
+        wait_for(name, || (self.metric(component, name) == value).then_some(()));
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).expect("it is signalled");
+    }
+
+    /// Sends SIGTERM, and returns the exit status and the log.
+    pub(crate) fn stop(mut self) -> (i32, String) {
+        self.signal(Signal::TERM);
+        let status = wait_for("the exit", || self.child.try_wait().expect("it is ours"));
+        self.reader.take().map(|reader| reader.join());
+        (status.code().unwrap_or(-1), self.log())
+    }
+}
+
+/// Kills it, as `kill -9` does.
+impl Drop for Agent {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,273 @@
+//! Looking into a file channel, and mending it. These serve the `penstock channel` commands, and
+//! are not a stable interface.
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use queue_index::{CheckpointFile, Index, Stored};
+use wal_core::{Entry, Position, Segment, Survey};
+
+use super::rebuild::rebuild;
+use super::{FileChannel, FileOptions, Loss, LossCause, Notice};
+use crate::parts::Shelf;
+use crate::{Batch, CommitError, Size, StorageError, Take, TakeError};
+
+/// Beside a running channel, a look can catch files in the middle of a roll.
+const LOOKS: usize = 5;
+
+/// Why a segment file is still there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It holds this many events that are not done.
+    Waiting(u64),
+    /// All in it is done, and it is the one being written.
+    Active,
+    /// All in it is done, and it goes at the next sync of the checkpoint.
+    Drained,
+    /// It is kept for reuse.
+    Spare,
+}
+
+#[derive(Clone, Debug)]
+pub struct FileUse {
+    pub path: PathBuf,
+    pub bytes: u64,
+    pub id: Option<u64>,
+    pub role: Role,
+}
+
+/// What a scan comes across.
+#[derive(Debug)]
+pub enum Found {
+    /// Waiting events, with their commit time.
+    Events(Batch, u64),
+    /// An unreadable stretch. It may cost no waiting event.
+    Damage(Loss),
+    /// This many more bytes have been read.
+    Progress(u64),
+}
+
+/// A read-only view of a channel's files. It takes no lock.
+#[derive(Debug)]
+pub struct Inspection {
+    /// Missing segments, and all else that opening the channel would report.
+    pub notices: Vec<Notice>,
+    /// Why the channel would not open without a repair.
+    pub missing_directory: Option<StorageError>,
+    /// Events lost and dropped in the channel's whole life.
+    pub lost: u64,
+    pub dropped: u64,
+    survey: Survey,
+    index: Index,
+    doubtful: bool,
+}
+
+/// A survey knows only that two identities differ. If the data directories agree with each
+/// other, the checkpoint is the stranger.
+pub(super) fn blame(options: &FileOptions, stored: &Stored, error: StorageError) -> StorageError {
+    let (StorageError::Refused { .. }, Some(checkpoint)) = (&error, &stored.checkpoint) else {
+        return error;
+    };
+    match Survey::take(&options.log(), None).map(|survey| survey.log) {
+        Ok(Some(log)) if log != checkpoint.log.log => StorageError::Refused {
+            path: options.checkpoint_path(),
+            reason: format!(
+                "belongs to log {}, but the data directories hold log {log}",
+                checkpoint.log.log
+            ),
+        },
+        _ => error,
+    }
+}
+
+impl Inspection {
+    /// `None` if the directories hold no channel.
+    pub fn take(options: &FileOptions) -> Result<Option<Self>, StorageError> {
+        let mut look = Self::look(options);
+        for _ in 1..LOOKS {
+            if look.as_ref().is_ok_and(|look| look.notices.is_empty()) {
+                break;
+            }
+            look = Self::look(options);
+        }
+        look.map(|look| {
+            Some(look).filter(|look| look.survey.log.is_some() || !look.survey.headless.is_empty())
+        })
+    }
+
+    fn look(options: &FileOptions) -> Result<Self, StorageError> {
+        let read = || CheckpointFile::read(&options.environment, &options.checkpoint_path());
+        let before = read()?;
+        let survey = Survey::take(&options.log(), before.checkpoint.as_ref().map(|c| c.log));
+        let survey = survey.map_err(|error| blame(options, &before, error))?;
+        // Read again, so that a file released meanwhile is known to be done.
+        let stored = read()?;
+        let rebuilt = rebuild(options, &stored, &survey);
+        let (lost, dropped) =
+            stored.checkpoint.map_or((0, 0), |checkpoint| (checkpoint.lost, checkpoint.dropped));
+        let missing_directory = rebuilt.missing_directory(&survey);
+        let notices = rebuilt
+            .notices
+            .into_iter()
+            .chain(rebuilt.losses.into_iter().map(Notice::Lost))
+            .collect();
+        Ok(Self {
+            notices,
+            missing_directory,
+            lost,
+            dropped,
+            survey,
+            index: rebuilt.index,
+            doubtful: rebuilt.doubtful,
+        })
+    }
+
+    /// The events that are not done, those in unread damage included.
+    pub fn depth(&self) -> u64 {
+        self.index.counts().depth()
+    }
+
+    /// Segments in order, then spares.
+    pub fn files(&self) -> Vec<FileUse> {
+        let segments = self.survey.segments.iter().map(|segment| {
+            let role = match self.index.references(segment.id()) {
+                0 if segment.id() == self.survey.end.file => Role::Active,
+                0 => Role::Drained,
+                waiting => Role::Waiting(waiting),
+            };
+            FileUse {
+                path: segment.path().to_owned(),
+                bytes: segment.size(),
+                id: Some(segment.id()),
+                role,
+            }
+        });
+        let spares = self.survey.spares().map(|(path, bytes)| FileUse {
+            path: path.to_owned(),
+            bytes,
+            id: None,
+            role: Role::Spare,
+        });
+        segments.chain(spares).collect()
+    }
+
+    /// The bytes of frames that a whole [`scan`](Self::scan) reads.
+    pub fn frame_bytes(&self) -> u64 {
+        self.survey
+            .segments
+            .iter()
+            .map(|segment| segment.end().offset - segment.start().offset)
+            .sum()
+    }
+
+    /// Reads the log in order: all of it, or from each segment's first waiting event.
+    pub fn scan(
+        &self,
+        whole: bool,
+        mut visit: impl FnMut(Found) -> ControlFlow<()>,
+    ) -> Result<(), StorageError> {
+        for segment in &self.survey.segments {
+            let first_waiting =
+                self.index.pending(segment.records()).first().map(|(run, _)| run.first);
+            let from = if whole { Some(segment.records().start) } else { first_waiting };
+            let flow = match from {
+                Some(record) => {
+                    self.scan_segment(segment, Position { record, ..segment.start() }, &mut visit)?
+                }
+                None => visit(Found::Progress(segment.end().offset - segment.start().offset)),
+            };
+            if flow.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn scan_segment(
+        &self,
+        segment: &Segment,
+        from: Position,
+        visit: &mut impl FnMut(Found) -> ControlFlow<()>,
+    ) -> Result<ControlFlow<()>, StorageError> {
+        let mut cursor = self.survey.read(segment, from)?;
+        let mut offset = from.offset;
+        while let Some(entry) = cursor.next() {
+            let mut found = match entry? {
+                Entry::Frame(frame) => {
+                    let mut shelf =
+                        Shelf::new(frame.position.record, Batch(frame.records), frame.unix_millis);
+                    let waiting = self.index.pending(shelf.numbers()).into_iter();
+                    waiting
+                        .map(|(run, _)| {
+                            Found::Events(
+                                shelf.cut(run.numbers(), u64::MAX, false),
+                                frame.unix_millis,
+                            )
+                        })
+                        .collect()
+                }
+                Entry::Damage(damage) => vec![Found::Damage(self.cost_of(damage))],
+            };
+            let read = cursor.position().offset.saturating_sub(offset);
+            offset += read;
+            found.push(Found::Progress(read));
+            if found.into_iter().try_for_each(&mut *visit).is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn cost_of(&self, damage: wal_core::Damage) -> Loss {
+        let waiting = self.index.pending(damage.records.clone());
+        let span =
+            waiting.first().zip(waiting.last()).map(|((a, _), (b, _))| a.first..b.numbers().end);
+        Loss {
+            events: waiting.iter().map(|(run, _)| run.count).sum(),
+            numbers: span.unwrap_or(damage.records.clone()),
+            possibly_delivered: self.doubtful,
+            cause: LossCause::Damaged { damage, copy: None },
+        }
+    }
+
+    /// Judges damage found by an earlier inspection afresh. A running channel may have reused
+    /// the file under the scan, and that is no damage.
+    pub fn confirm(&self, earlier: Vec<Loss>) -> Vec<Loss> {
+        let is_present = |file| self.survey.segments.iter().any(|segment| segment.id() == file);
+        let confirmed = earlier.into_iter().filter_map(|loss| match loss.cause {
+            LossCause::Damaged { damage, .. } if is_present(damage.file) => {
+                Some(self.cost_of(damage))
+            }
+            _ => None,
+        });
+        confirmed.collect()
+    }
+}
+
+/// Opens a channel even if a directory is missing, and reads every waiting event, so that all
+/// that is lost is reported, counted and set aside. `progress` gets each count of events passed.
+pub fn repair(
+    options: &FileOptions,
+    mut progress: impl FnMut(u64),
+) -> Result<FileChannel, TakeError> {
+    let channel = FileChannel::open_with(options, true)?;
+    let tier = &channel.0.store().0;
+    let (limits, never) = (
+        Size { events: 100_000, bytes: 4 << 20 },
+        options.environment.scheduler.after(Duration::MAX),
+    );
+    let mut leases = Vec::new();
+    while let Some(mut lease) = tier.lease(limits, never) {
+        leases.push(lease.id);
+        progress(tier.read(&mut lease, limits)?.iter().map(|batch| batch.len() as u64).sum());
+    }
+    tier.settle([], &leases);
+    Ok(channel)
+}
+
+/// Commits a take whose events were not delivered, and counts them as dropped.
+pub fn drop_events(channel: &FileChannel, take: Take) -> Result<(), CommitError> {
+    channel.0.store().0.state().dropped += take.len() as u64;
+    take.commit()
+}

@@ -1,0 +1,89 @@
+//! The format on disk. `golden/v1` was written by the first version, and must open for ever.
+
+mod second_reader;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tx::{BatchBuilder, Channel, FileChannel, FileOptions, Size};
+
+type Plain = (Vec<(String, String)>, Vec<u8>);
+
+fn event(number: usize) -> Plain {
+    let mut headers = vec![("number".to_owned(), number.to_string())];
+    match number % 4 {
+        0 => headers.clear(),
+        1 => headers.push(("城市".to_owned(), String::new())),
+        2 => headers.push(("long".to_owned(), "v".repeat(200))),
+        _ => {}
+    }
+    (headers, (0..number * 7 % 400).map(|byte| (byte + number) as u8).collect())
+}
+
+/// What the sample leaves waiting.
+fn waiting() -> Vec<Plain> {
+    (40..45).chain(50..120).map(event).collect()
+}
+
+fn options(dir: &Path) -> FileOptions {
+    let mut options = FileOptions::new(dir);
+    options.segment_bytes = 16 << 10;
+    options
+}
+
+/// Several segments, a released one, and a hole in the backlog.
+fn write_sample(dir: &Path) {
+    let channel = FileChannel::open(&options(dir)).expect("the channel opens");
+    for first in (0..120).step_by(6) {
+        let mut batch = BatchBuilder::default();
+        (first..first + 6).map(event).for_each(|(headers, body)| batch.push(headers, &body));
+        channel.put(batch.finish(), Duration::from_secs(60)).expect("there is room");
+    }
+    let take =
+        channel.take(Size { events: 25, bytes: u64::MAX }, Duration::ZERO).expect("it reads");
+    take.commit().expect("it commits");
+    let take = channel.take(Size::events(25), Duration::ZERO).expect("it reads");
+    take.commit_only([0..15, 20..25]).expect("it commits");
+    channel.close().expect("it closes");
+}
+
+fn golden() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/file/golden/v1")
+}
+
+#[test]
+fn the_golden_channel_opens_whole() {
+    let dir = tempfile::tempdir().unwrap();
+    for file in golden().read_dir().unwrap().map(Result::unwrap) {
+        std::fs::write(dir.path().join(file.file_name()), std::fs::read(file.path()).unwrap())
+            .unwrap();
+    }
+    let mut options = options(dir.path());
+    options.on_notice(|notice| panic!("{notice}"));
+    let channel = FileChannel::open(&options).unwrap();
+    let mut found = Vec::new();
+    while let Some(take) =
+        channel.take(Size::events(9), Duration::ZERO).ok().filter(|take| !take.is_empty())
+    {
+        found.extend(take.events().map(|event| {
+            let headers = event.headers().map(|(name, value)| (name.to_owned(), value.to_owned()));
+            (headers.collect(), event.body().to_vec())
+        }));
+        take.commit().unwrap();
+    }
+    assert_eq!(found, waiting());
+}
+
+#[test]
+fn a_reader_written_from_the_specification_reads_the_golden_channel() {
+    assert_eq!(second_reader::waiting_events(&golden()), waiting());
+}
+
+/// With `NEW_GOLDEN=DIR`, also leaves the sample there, for a new version's golden files.
+#[test]
+fn the_same_reader_reads_what_this_version_writes() {
+    let scratch = tempfile::tempdir().unwrap();
+    let dir = std::env::var_os("NEW_GOLDEN").map_or(scratch.path().to_owned(), PathBuf::from);
+    write_sample(&dir);
+    assert_eq!(second_reader::waiting_events(&dir), waiting());
+}

@@ -1,0 +1,139 @@
+//! A reader of a cleanly closed channel that follows `docs/format.md` and shares no code with
+//! the real one.
+
+use std::ops::Range;
+use std::path::Path;
+
+use crate::Plain;
+
+fn int(bytes: &[u8], at: usize, width: usize) -> u64 {
+    bytes[at..at + width].iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
+}
+
+fn crc(parts: &[&[u8]]) -> u64 {
+    crc32fast::hash(&parts.concat()).into()
+}
+
+fn take<'a>(bytes: &mut &'a [u8], length: usize) -> &'a [u8] {
+    bytes.split_off(..length).expect("the bytes are there")
+}
+
+fn varint(bytes: &mut &[u8]) -> u64 {
+    let width = match take(bytes, 1)[0] {
+        251 => 2,
+        252 => 4,
+        253 => 8,
+        small => return small.into(),
+    };
+    int(take(bytes, width), 0, width)
+}
+
+fn field<'a>(bytes: &mut &'a [u8]) -> &'a [u8] {
+    let width = bytes.iter().position(|&byte| byte < 0x80).expect("the length ends") + 1;
+    let length =
+        take(bytes, width).iter().rev().fold(0, |sum, byte| sum << 7 | usize::from(byte & 0x7f));
+    take(bytes, length)
+}
+
+struct Checkpoint {
+    sequence: u64,
+    log: Vec<u8>,
+    synced: [u64; 3],
+    done: Vec<Range<u64>>,
+}
+
+fn ranges(body: &mut &[u8]) -> Vec<Range<u64>> {
+    let mut end = 0;
+    let count = varint(body);
+    let range = |_| {
+        let start = end + varint(body);
+        end = start + varint(body);
+        start..end
+    };
+    (0..count).map(range).collect()
+}
+
+fn checkpoint(slot: &[u8]) -> Checkpoint {
+    let length = int(slot, 16, 4) as usize;
+    assert_eq!((&slot[..8], int(slot, 12, 4)), (&b"PNSTKCKP"[..], 1));
+    assert_eq!(int(slot, 8, 4), crc(&[&slot[12..20 + length]]));
+    let body = &mut &slot[20..20 + length];
+    let (sequence, log) = (varint(body), take(body, 16).to_vec());
+    let synced = [(); 3].map(|()| varint(body));
+    let [next_file, next_record, directories] = [(); 3].map(|()| varint(body));
+    assert!(next_file > synced[0] && next_record >= synced[2] && directories == 1);
+    let (done, _live_files) = (ranges(body), ranges(body));
+    assert_eq!(*body, [0, 0, 0], "not forgetful, none lost, none dropped");
+    Checkpoint { sequence, log, synced, done }
+}
+
+fn event(mut record: &[u8]) -> Plain {
+    let mut section = field(&mut record);
+    let mut text =
+        || (!section.is_empty()).then(|| String::from_utf8_lossy(field(&mut section)).into_owned());
+    (std::iter::from_fn(|| text().zip(text())).collect(), record.to_vec())
+}
+
+/// Each event with its number, and the position after the last.
+fn frames(segment: &[u8]) -> (Vec<(u64, Plain)>, [u64; 3]) {
+    let salt = int(segment, 40, 8);
+    let (mut at, mut number, mut events) = (4096, int(segment, 56, 8), Vec::new());
+    while int(segment, at, 4) == salt >> 32 | 1 {
+        let header = &segment[at..at + 48];
+        assert_eq!(
+            int(header, 44, 4),
+            crc(&[&salt.to_le_bytes(), &(at as u64).to_le_bytes(), &header[..44]])
+        );
+        assert_eq!((int(header, 8, 8), int(header, 36, 2), int(header, 38, 2)), (number, 3, 0));
+        // Each of the sample's puts was synced before the next was written.
+        assert_eq!((int(header, 28, 4), int(header, 32, 4)), (at as u64, 0));
+        assert!(int(header, 16, 8) > 1_700_000_000_000);
+        let mut payload = &segment[at + 48..][..int(header, 4, 4) as usize];
+        assert_eq!(int(header, 40, 4), crc(&[payload]));
+        at += 48 + payload.len();
+        for _ in 0..int(header, 24, 4) {
+            let length = int(take(&mut payload, 4), 0, 4);
+            events.push((number, event(take(&mut payload, length as usize))));
+            number += 1;
+        }
+        assert!(payload.is_empty());
+    }
+    (events, [int(segment, 32, 8), at as u64, number])
+}
+
+pub(crate) fn waiting_events(dir: &Path) -> Vec<Plain> {
+    let read = |path: std::path::PathBuf| std::fs::read(path).expect("the file reads");
+    let slots = read(dir.join("queue.checkpoint"));
+    assert_eq!(slots.len(), 3 << 16);
+    let checkpoint =
+        slots.chunks(1 << 16).map(checkpoint).max_by_key(|c| c.sequence).expect("three slots");
+    let hex: String = checkpoint.log.iter().rev().map(|byte| format!("{byte:02x}")).collect();
+    assert!(dir.join(format!("{hex}.member")).exists());
+
+    let paths = dir.read_dir().expect("the directory lists").flatten().map(|entry| entry.path());
+    let mut segments: Vec<_> =
+        paths.filter(|path| path.extension().is_some_and(|e| e == "wal")).map(read).collect();
+    for segment in &segments {
+        assert_eq!(
+            (&segment[..8], int(segment, 8, 4), &segment[16..32]),
+            (&b"PNSTKSEG"[..], 1, &checkpoint.log[..])
+        );
+        assert_eq!((int(segment, 48, 8), &segment[104..108]), (segment.len() as u64, &b"EVT1"[..]));
+        assert_eq!((int(segment, 108, 4), int(segment, 508, 4)), (1, crc(&[&segment[..508]])));
+        assert_eq!(segment[..512], segment[segment.len() - 4096..][..512]);
+    }
+    segments.retain(|segment| int(segment, 12, 4) & 1 == 0);
+    segments.sort_by_key(|segment| int(segment, 32, 8));
+
+    let (mut events, mut end) = (Vec::new(), None);
+    for segment in &segments {
+        assert!(end.is_none_or(|end| end == [64, 72, 80].map(|at| int(segment, at, 8))));
+        let (found, after) = frames(segment);
+        events.extend(found);
+        end = Some(after);
+    }
+    assert_eq!(end, Some(checkpoint.synced));
+    let is_waiting =
+        |(number, _): &(u64, Plain)| !checkpoint.done.iter().any(|done| done.contains(number));
+    events.into_iter().filter(is_waiting).map(|(_, event)| event).collect()
+}
