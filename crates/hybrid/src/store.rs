@@ -101,7 +101,6 @@ impl Store for HybridStore {
         if let Some(bound) = self.bound(state, size) {
             return Err(PutError::Full(bound));
         }
-        let reservation = self.disk.reserve(size.bytes)?;
         let passing = !size.fits(self.options.memory());
         let admitted = match passing {
             true => {
@@ -109,8 +108,12 @@ impl Store for HybridStore {
             }
             false => self.make_room(state, size),
         };
-        let id =
-            admitted.then(|| state.memory.index.reserve(size.events as u64, deadline)).flatten();
+        if !admitted {
+            return Err(PutError::Full(Bound::Writing));
+        }
+        // Last, because asking makes the log grow, and letting go makes it shrink again.
+        let reservation = self.disk.reserve(size.bytes)?;
+        let id = state.memory.index.reserve(size.events as u64, deadline);
         let id = id.ok_or(PutError::Full(Bound::Writing))?;
         *state.account(passing) += size;
         state.claims.insert(id, Claim { size, passing, reservation });

@@ -199,3 +199,18 @@ fn a_failed_spill_of_a_delivered_batch_does_not_spin_the_timer() {
     fixture.sim.run_for(Duration::from_millis(100));
     assert!(matches!(later.try_safe(), Some(Ok(()))));
 }
+
+#[test]
+fn waiting_for_memory_creates_no_files() {
+    let fixture = Fixture::new(Hybrid);
+    let channel = fixture.open();
+    put(&*channel, 0..20);
+    let _all_of_memory = channel.reserve(Size { events: 20, bytes: 12_000 }, WAIT).unwrap();
+    fixture.sim.run_for(WAIT);
+    fixture.sim.disk().inject(|call| {
+        assert_ne!(call.operation, Operation::Create);
+        None
+    });
+    let refused = channel.reserve(Size { events: 1, bytes: 24_000 }, WAIT);
+    assert!(matches!(refused, Err(PutError::Full(_))));
+}
