@@ -172,7 +172,7 @@ fn a_segment_that_was_cut_while_in_use_is_not_reused() {
 fn a_headless_file_goes_even_if_the_disk_is_full_or_fails_at_the_opening() {
     for full in [false, true] {
         let fixture = Fixture::new(1);
-        drop(fixture.open());
+        fill(&fixture.open(), 0..1);
         let (disk, path) = (fixture.sim.disk(), "/log/segment-000009.wal");
         disk.set_content(path, Some(vec![1; 5000]));
         match full {
