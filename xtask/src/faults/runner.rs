@@ -11,7 +11,7 @@ use super::oracle::Tally;
 use super::report::{Row, Verdict};
 
 /// A simulated run takes milliseconds.
-const HUNG: Duration = Duration::from_secs(60);
+const HUNG: Duration = Duration::from_secs(30);
 
 /// What one seed did.
 #[derive(Debug)]

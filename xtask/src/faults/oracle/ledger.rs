@@ -217,15 +217,19 @@ impl Ledger {
     }
 
     pub(super) fn harm_unsynced(&mut self, now: Instant) {
-        let (window, end) = (self.contract.unsynced_puts, self.exposed_since.unwrap_or(now));
-        let unsynced = |put: &&Put| window.is_some() && put.answer != Answer::Safe;
-        let written = window.map(|w| w.saturating_add(self.contract.in_memory.unwrap_or_default()));
-        let recent = |put: &&Put| match put.answer {
-            Answer::Acknowledged(at) => within(written, at, end),
-            _ => true,
-        };
-        let puts = self.puts[self.durable_puts..].iter().filter(unsynced).filter(recent);
-        puts.flat_map(Put::ids).collect::<Vec<_>>().into_iter().for_each(|id| self.harm(id));
+        let Some(window) = self.contract.unsynced_puts else { return };
+        let window = Some(window.saturating_add(self.contract.in_memory.unwrap_or_default()));
+        let end = self.exposed_since.unwrap_or(now);
+        for put in &self.puts[self.durable_puts..] {
+            for event in &mut self.producers[put.producer].events[put.numbers.clone()] {
+                event.harmed |= match put.answer {
+                    Answer::Acknowledged(at) => within(window, at, end),
+                    // Delivery makes a batch safe while its copy on disk is still unsynced.
+                    Answer::Safe => event.delivered,
+                    _ => true,
+                };
+            }
+        }
     }
 
     pub(super) fn settle(&mut self) {
