@@ -102,7 +102,11 @@ impl fmt::Display for Notice {
                 write!(f, "one header copy of {} is damaged; the other is used", path.display())
             }
             Self::Headless(path) => {
-                write!(f, "{} has no valid header; any content goes to damaged/ if it fits", path.display())
+                write!(
+                    f,
+                    "{} has no valid header; any content goes to damaged/ if it fits",
+                    path.display()
+                )
             }
             Self::Replaying { checkpoint, events } => write!(
                 f,
