@@ -75,7 +75,7 @@ impl Recovery {
 
         let report = |error| observer(Change::Trouble(error));
         tidy(&mut survey, &report);
-        let tail = open_tail(&mut survey, &report);
+        let tail = open_tail(&mut survey, &report)?;
         let must_claim = !remembered && survey.segments.is_empty();
         let Survey { segments, spares, end, next_file, next_record, .. } = survey;
         let start = Start { log, segments, spares, end, tail, next_file, next_record, directories };
@@ -121,10 +121,16 @@ fn tidy(survey: &mut Survey, report: &dyn Fn(Error)) {
 }
 
 /// Makes the last segment durable, and returns it if appends may go on in it.
-fn open_tail(survey: &mut Survey, report: &dyn Fn(Error)) -> Option<Handle> {
-    let scan = survey.tail.take()?;
-    let segment = survey.segments.last_mut()?;
-    let opened = survey.options.environment.disk.open(segment.path(), Access::Write);
+fn open_tail(survey: &mut Survey, report: &dyn Fn(Error)) -> Result<Option<Handle>, Error> {
+    let Some((scan, segment)) = survey.tail.take().zip(survey.segments.last_mut()) else {
+        return Ok(None);
+    };
+    let disk = &survey.options.environment.disk;
+    let opened = disk.open(segment.path(), Access::Write);
+    if opened.is_err() {
+        // The next header will vouch for this data, so the log may not go on without a sync.
+        disk.open(segment.path(), Access::Read)?.sync().unwrap_or_else(report);
+    }
     let settled = opened.and_then(|file| {
         let rewritten = if segment.place.suspect { Ok(()) } else { rewrite(&file, segment, &scan) };
         // Synced even if it cannot be written, as on a full copy-on-write disk.
@@ -138,7 +144,7 @@ fn open_tail(survey: &mut Survey, report: &dyn Fn(Error)) -> Option<Handle> {
     if !continues {
         survey.next_record = survey.next_record.max(scan.next_record);
     }
-    file.filter(|_| continues)
+    Ok(file.filter(|_| continues))
 }
 
 /// Writes again what is not known to be synced: after a failed sync the cache can show bytes

@@ -198,3 +198,15 @@ fn releasing_a_segment_that_was_deleted_by_hand_harms_no_newer_file() {
     drop(log);
     assert_eq!(intact(&fixture.open()), Vec::from_iter(deleted.records().end..120));
 }
+
+#[test]
+fn a_tail_that_cannot_be_opened_for_its_sync_stops_the_opening() {
+    let fixture = Fixture::new(1);
+    fill(&fixture.open(), 0..1);
+    let recovery = Log::recover(&fixture.options, None).unwrap();
+    fixture.sim.disk().inject(|call| {
+        let is_segment = call.path.extension().is_some_and(|extension| extension == "wal");
+        (call.operation == Operation::Open && is_segment).then_some(Fault::TooManyOpenFiles)
+    });
+    assert!(matches!(recovery.resume(), Err(Error::Io { action: "open", .. })));
+}
