@@ -29,8 +29,8 @@ impl Limits {
         let events = if rig.kind == Kind::Memory { capacity } else { in_memory } as usize;
         let limit = options.file.max_disk_bytes - FileOptions::CHECKPOINT_BYTES;
         // A log always gets two segments, even if one left by other settings fills the limit.
-        let found = rig.segment_bytes()
-            + if rig.segments().len() < 2 { options.file.segment_bytes } else { 0 };
+        let largest = rig.segments().iter().map(|path| rig.sim.disk().used_bytes(path)).max();
+        let found = rig.segment_bytes().max(largest.unwrap_or(0) + options.file.segment_bytes);
         Self {
             events: capacity.max(channel.stats().depth),
             memory: Size { events, bytes: options.byte_capacity },

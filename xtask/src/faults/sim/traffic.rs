@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use tx::{Batch, Permit, PutError, Receipt, Size, Take};
+use tx::{Batch, Permit, PutError, Receipt, Size, StorageError, Take};
 
 use super::{Kind, Rig};
 use crate::faults::oracle::{Commit, EventId, Held, PutId, Stop};
@@ -68,6 +68,8 @@ pub(super) struct Traffic {
     sent: Vec<Sent>,
     failed: Option<(PutId, Batch)>,
     permits: Vec<Permit>,
+    /// A permit was held while the disk failed, which can cost it its room.
+    permit_at_risk: bool,
     hung: Vec<(Take, Held)>,
     /// How many puts the channel has accepted, and the last one's events.
     pub accepted: u64,
@@ -83,6 +85,7 @@ impl Traffic {
     pub(super) fn forget_process(&mut self) {
         self.sent.clear();
         self.permits.clear();
+        self.permit_at_risk = false;
         self.hung.clear();
     }
 }
@@ -130,6 +133,9 @@ impl Rig {
             Step::Stop => self.stop()?,
             Step::Crash(stop) => self.crash(stop),
         }
+        let Traffic { permits, permit_at_risk, .. } = &self.traffic;
+        self.traffic.permit_at_risk =
+            !permits.is_empty() && (*permit_at_risk || self.is_troubled());
         self.read_receipts();
         self.check_gauges()?;
         if self.is_dead() {
@@ -149,10 +155,15 @@ impl Rig {
             self.oracle.refused(put);
             return Ok(());
         };
+        let at_risk = permit.is_some() && self.traffic.permit_at_risk;
         let permit = permit.map_or_else(|| channel.reserve(batch.size(), KEEP_ALIVE), Ok);
         let receipt = match permit.and_then(|permit| permit.put(batch.clone())) {
             _ if self.is_dead() => return Ok(()),
             Ok(receipt) => receipt,
+            Err(PutError::Storage(StorageError::NoRoom(_))) if at_risk => {
+                self.oracle.refused(put);
+                return Ok(());
+            }
             Err(error @ PutError::Storage(_)) => return self.put_failed(put, batch, &error),
             Err(error) => {
                 self.trace(format_args!("  refused: {error}"));
