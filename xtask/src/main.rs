@@ -1,5 +1,6 @@
 //! Penstock's automation, run as `cargo xtask`.
 
+mod agent;
 mod ci;
 mod faults;
 

@@ -2,6 +2,7 @@
 
 mod interleavings;
 mod oracle;
+mod real;
 mod report;
 mod runner;
 mod sim;
@@ -30,6 +31,14 @@ const SCENARIOS: &[Scenario] = &[
     ("restart-cost", sim::bounds::restart_cost),
     ("ignored-syncs", sim::sweep::ignored_syncs),
     ("interleavings", interleavings::scenario),
+    ("crash", real::crash::kills),
+    ("clean-stop", real::crash::stops),
+    ("disk-full", real::disk_full::scenario),
+    ("disk-full-btrfs", real::disk_full::copy_on_write),
+    ("damage", real::damage::scenario),
+    ("incident-full-disk", real::full_disk_incident::scenario),
+    ("incident-backlog", real::backlog_incident::scenario),
+    ("soak", real::soak::scenario),
 ];
 
 #[derive(Debug, clap::Args)]

@@ -1,0 +1,128 @@
+//! Builds, starts, scrapes and stops the `penstock` binary.
+
+mod build;
+mod gauges;
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+
+pub(crate) use self::build::{binary, scratch};
+pub(crate) use self::gauges::{Metrics, Usage};
+
+/// How long anything may take. Only a hang should reach it, however busy the machine.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Asks until the answer is yes.
+pub(crate) fn wait_until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+    let start = Instant::now();
+    while !holds().with_context(|| format!("waiting until {what}"))? {
+        ensure!(start.elapsed() < PATIENCE, "waited {PATIENCE:?} in vain until {what}");
+        let (least, most) = (Duration::from_millis(1), Duration::from_millis(50));
+        thread::sleep((start.elapsed() / 8).clamp(least, most));
+    }
+    Ok(())
+}
+
+/// A client for loopback, to which every status is an answer.
+pub(crate) fn http_client() -> ureq::Agent {
+    let config = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
+    config.timeout_global(Some(PATIENCE)).build().into()
+}
+
+/// A `penstock agent` process, with monitoring on a free loopback port. Dropping it kills it.
+#[derive(Debug)]
+pub(crate) struct Agent {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Agent {
+    /// Runs the only agent in `config`, and writes its log to `log`. Where `setpriv` is
+    /// installed, the process dies with the calling thread, so that none outlives a killed run.
+    pub(crate) fn spawn(config: &Path, log: &Path) -> Result<Self> {
+        const TETHER: [&str; 2] = ["--pdeathsig", "KILL"];
+        static CAN_TETHER: LazyLock<bool> = LazyLock::new(|| {
+            let tried = Command::new("setpriv").args(TETHER).arg("true").output();
+            tried.is_ok_and(|output| output.status.success())
+        });
+        let binary = binary()?;
+        let mut command = Command::new(if *CAN_TETHER { Path::new("setpriv") } else { binary });
+        if *CAN_TETHER {
+            command.args(TETHER).arg(binary);
+        }
+        let monitoring = ["type=http", "port=0", "bind=127.0.0.1"];
+        command.args(["agent", "-f"]).arg(config);
+        command.args(monitoring.map(|setting| format!("-Dflume.monitoring.{setting}")));
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(log)?);
+        let child = command.spawn().with_context(|| format!("cannot run {}", binary.display()))?;
+        Ok(Self { child, log: log.to_owned() })
+    }
+
+    /// Waits until its channels are open and its sources listen.
+    pub(crate) fn wait_started(&mut self) -> Result<()> {
+        wait_until("the agent has started", || {
+            if let Some(status) = self.child.try_wait()? {
+                bail!("the agent ended with {status}");
+            }
+            Ok(self.log()?.lines().any(|line| line.ends_with(": started")))
+        })
+    }
+
+    /// All that it has logged.
+    pub(crate) fn log(&self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&fs::read(&self.log)?).into_owned())
+    }
+
+    /// Where `source NAME` or `monitoring` listens.
+    pub(crate) fn address(&self, listener: &str) -> Result<SocketAddr> {
+        let (log, words) = (self.log()?, format!("{listener}: listening on "));
+        let found = log.lines().find_map(|line| line.split_once(&words)?.1.parse().ok());
+        found.with_context(|| format!("the log gives no address for {listener}"))
+    }
+
+    pub(crate) fn metrics(&self) -> Result<Metrics> {
+        Metrics::scrape(self.address("monitoring")?)
+    }
+
+    pub(crate) fn usage(&self) -> Result<Usage> {
+        Usage::of(self.child.id())
+    }
+
+    /// Sends SIGKILL, and waits. Fails if the process had ended by itself.
+    pub(crate) fn kill(&mut self) -> Result<()> {
+        use std::os::unix::process::ExitStatusExt;
+        self.child.kill()?;
+        let status = self.child.wait()?;
+        ensure!(status.signal() == Some(Signal::KILL.as_raw()), "the agent ended with {status}");
+        Ok(())
+    }
+
+    /// Sends SIGTERM, and waits.
+    pub(crate) fn terminate(&mut self) -> Result<ExitStatus> {
+        if let Some(status) = self.child.try_wait()? {
+            bail!("the agent ended with {status}");
+        }
+        kill_process(Pid::from_child(&self.child), Signal::TERM)?;
+        self.wait()
+    }
+
+    pub(crate) fn wait(&mut self) -> Result<ExitStatus> {
+        wait_until("the agent has ended", || Ok(self.child.try_wait()?.is_some()))?;
+        Ok(self.child.wait()?)
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,77 @@
+//! SIGKILL and SIGTERM at random moments, under load.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::kind::EXPOSURE;
+use super::load::Traffic;
+use super::{Kind, Rig, on_binary, rows};
+use crate::faults::Request;
+use crate::faults::report::Row;
+
+const KILLS: usize = 60;
+const STOPS: usize = 15;
+
+/// Kills, a quarter of them during start-up, with clean stops among them.
+pub(in crate::faults) fn kills(request: &Request) -> Vec<Row> {
+    rows(request, Kind::ALL, |_| 1, |kind, seed| on_binary(kind, seed, play_kills))
+}
+
+/// Clean stops alone, so that the table shows that they lose and repeat nothing.
+pub(in crate::faults) fn stops(request: &Request) -> Vec<Row> {
+    let play = |rig: &mut Rig| {
+        (0..STOPS).try_for_each(|_| {
+            rig.setup.has_sink = rig.kind == Kind::Memory || rig.rng.u8(..4) > 0;
+            run_a_while(rig)?;
+            rig.faults += 1;
+            rig.stop()
+        })
+    };
+    rows(request, Kind::ALL, |_| 1, |kind, seed| on_binary(kind, seed, play))
+}
+
+fn play_kills(rig: &mut Rig) -> Result<()> {
+    let mut start_up = Duration::from_millis(20);
+    for kill in 0..KILLS {
+        // Lives without a sink leave a backlog for the others to recover.
+        rig.setup.has_sink = rig.rng.u8(..4) > 0;
+        if kill % 4 == 0 {
+            rig.spawn()?;
+            sleep(start_up.mul_f64(rig.rng.f64()));
+        } else {
+            start_up = run_a_while(rig)?;
+        }
+        rig.kill()?;
+        if rig.rng.u8(..10) == 0 {
+            run_a_while(rig)?;
+            rig.stop()?;
+        }
+    }
+    if rig.kind == Kind::AckMemory {
+        // The lives above are shorter than the exposure, which excuses all that they lose.
+        rig.setup.has_sink = false;
+        rig.start()?;
+        rig.send(Traffic::of(200))?;
+        sleep(EXPOSURE + Duration::from_millis(100));
+        rig.kill()?;
+    }
+    Ok(())
+}
+
+/// Starts the agent and its clients, and returns at a random moment of their work with the time
+/// that the start took.
+fn run_a_while(rig: &mut Rig) -> Result<Duration> {
+    // Small segments, so that many moments fall in a roll or a reuse.
+    rig.setup.segment_bytes = 64 << 10;
+    let begun = Instant::now();
+    rig.start()?;
+    let start_up = begun.elapsed();
+    rig.begin(Traffic::ENDLESS)?;
+    let events = rig.rng.u64(..1500);
+    let load = rig.load()?;
+    crate::agent::wait_until("events flow", || Ok(load.acknowledged() >= events))?;
+    sleep(Duration::from_micros(rig.rng.u64(..3000)));
+    Ok(start_up)
+}
