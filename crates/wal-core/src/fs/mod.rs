@@ -53,7 +53,8 @@ pub trait File: Debug + Send + Sync {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
     /// Writes the buffers one after another, from an offset.
     fn write_at(&self, buffers: &[IoSlice<'_>], offset: u64) -> io::Result<usize>;
-    /// Makes the file's content and size durable. Fails if the file has been deleted.
+    /// Makes the file's content and size durable. Fails if the file has been deleted, and once
+    /// after someone has cut it short.
     fn sync(&self) -> io::Result<()>;
     /// Claims disk space for the first `bytes` bytes, extending the file with zeros.
     fn allocate(&self, bytes: u64) -> io::Result<()>;

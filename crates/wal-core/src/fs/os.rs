@@ -3,6 +3,7 @@ use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{self, IoSlice};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
@@ -21,7 +22,11 @@ impl FileSystem for OsFileSystem {
             .create_new(access == Access::Create)
             .mode(0o600)
             .open(path)?;
-        Ok(Box::new(OsFile(file)))
+        let file = OsFile { file, least_size: AtomicU64::new(0) };
+        if access == Access::Write {
+            file.least_size.store(file.links_and_size()?.1, Relaxed);
+        }
+        Ok(Box::new(file))
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
@@ -63,7 +68,11 @@ impl Drop for OsLock {
 }
 
 #[derive(Debug)]
-struct OsFile(fs::File);
+struct OsFile {
+    file: fs::File,
+    /// Its size when last seen. Nothing here shortens a file, so less is someone else's doing.
+    least_size: AtomicU64,
+}
 
 impl OsFile {
     fn extend_with_zeros(&self, bytes: u64) -> io::Result<()> {
@@ -71,51 +80,76 @@ impl OsFile {
         let mut offset = self.size()?;
         while offset < bytes {
             let length = (bytes - offset).min(zeros.len() as u64);
-            self.0.write_all_at(&zeros[..length as usize], offset)?;
+            self.file.write_all_at(&zeros[..length as usize], offset)?;
             offset += length;
         }
         Ok(())
     }
 
     // Asking for times as well would make the next write update them, at a cost to its sync.
-    fn links(&self) -> io::Result<u64> {
+    fn links_and_size(&self) -> io::Result<(u64, u64)> {
         #[cfg(target_os = "linux")]
         {
             use rustix::fs::{AtFlags, StatxFlags, statx};
-            if let Ok(status) = statx(&self.0, "", AtFlags::EMPTY_PATH, StatxFlags::NLINK) {
-                return Ok(status.stx_nlink.into());
+            let wanted = StatxFlags::NLINK | StatxFlags::SIZE;
+            if let Ok(status) = statx(&self.file, "", AtFlags::EMPTY_PATH, wanted) {
+                return Ok((status.stx_nlink.into(), status.stx_size));
             }
         }
-        Ok(self.0.metadata()?.nlink())
+        self.file.metadata().map(|status| (status.nlink(), status.len()))
     }
 }
 
 impl File for OsFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        self.0.read_at(buffer, offset)
+        self.file.read_at(buffer, offset)
     }
 
     fn write_at(&self, buffers: &[IoSlice<'_>], offset: u64) -> io::Result<usize> {
-        Ok(rustix::io::pwritev(&self.0, buffers, offset)?)
+        Ok(rustix::io::pwritev(&self.file, buffers, offset)?)
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.0.sync_data()?;
-        // Syncing a file that someone deleted succeeds, and saves nothing.
-        match self.links()? {
-            0 => Err(io::Error::new(io::ErrorKind::NotFound, "the file was deleted while in use")),
-            _ => Ok(()),
+        self.file.sync_data()?;
+        // Syncing a file that someone deleted or emptied succeeds, and saves nothing readable.
+        let (links, size) = self.links_and_size()?;
+        if links == 0 {
+            return Err(io::Error::new(
+                io::ErrorKind::NotFound,
+                "the file was deleted while in use",
+            ));
+        }
+        match size < self.least_size.swap(size, Relaxed) {
+            true => Err(io::Error::other("the file was cut short while in use")),
+            false => Ok(()),
         }
     }
 
     fn allocate(&self, bytes: u64) -> io::Result<()> {
-        match rustix::fs::fallocate(&self.0, FallocateFlags::empty(), 0, bytes) {
+        match rustix::fs::fallocate(&self.file, FallocateFlags::empty(), 0, bytes) {
             Err(Errno::OPNOTSUPP | Errno::NOSYS) => self.extend_with_zeros(bytes),
             result => Ok(result?),
         }
     }
 
     fn size(&self) -> io::Result<u64> {
-        Ok(self.0.metadata()?.len())
+        Ok(self.file.metadata()?.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sync_reports_that_the_file_was_emptied() -> io::Result<()> {
+        let dir = tempfile::tempdir()?;
+        let path = dir.path().join("file");
+        OsFileSystem.open(&path, Access::Create)?.allocate(8192)?;
+        let file = OsFileSystem.open(&path, Access::Write)?;
+        fs::write(&path, "")?;
+        file.write_at(&[IoSlice::new(b"frame")], 4096)?;
+        assert!(file.sync().is_err_and(|error| error.to_string().contains("cut short")));
+        file.sync()
     }
 }
