@@ -47,17 +47,17 @@ pub(crate) struct Agent {
 impl Agent {
     /// Runs the only agent in `config`, and writes its log to `log`. Where `setpriv` is
     /// installed, the process dies with the calling thread, so that none outlives a killed run.
-    pub(crate) fn spawn(config: &Path, log: &Path) -> Result<Self> {
-        const TETHER: [&str; 2] = ["--pdeathsig", "KILL"];
+    /// `wrapper` is empty, or a command that executes its arguments, such as `prlimit`.
+    pub(crate) fn spawn(wrapper: &[&str], config: &Path, log: &Path) -> Result<Self> {
+        const TETHER: &[&str] = &["setpriv", "--pdeathsig", "KILL"];
         static CAN_TETHER: LazyLock<bool> = LazyLock::new(|| {
-            let tried = Command::new("setpriv").args(TETHER).arg("true").output();
+            let tried = Command::new(TETHER[0]).args(&TETHER[1..]).arg("true").output();
             tried.is_ok_and(|output| output.status.success())
         });
-        let binary = binary()?;
-        let mut command = Command::new(if *CAN_TETHER { Path::new("setpriv") } else { binary });
-        if *CAN_TETHER {
-            command.args(TETHER).arg(binary);
-        }
+        let (binary, tether) = (binary()?, if *CAN_TETHER { TETHER } else { &[] });
+        let words: Vec<_> = tether.iter().chain(wrapper).map(Path::new).chain([binary]).collect();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]);
         let monitoring = ["type=http", "port=0", "bind=127.0.0.1"];
         command.args(["agent", "-f"]).arg(config);
         command.args(monitoring.map(|setting| format!("-Dflume.monitoring.{setting}")));

@@ -34,6 +34,7 @@ const SCENARIOS: &[Scenario] = &[
     ("crash", real::crash::kills),
     ("clean-stop", real::crash::stops),
     ("disk-full", real::disk_full::scenario),
+    ("disk-full-xfs", real::disk_full::xfs),
     ("disk-full-btrfs", real::disk_full::copy_on_write),
     ("damage", real::damage::scenario),
     ("incident-full-disk", real::full_disk_incident::scenario),

@@ -1,9 +1,10 @@
 //! SIGKILL and SIGTERM at random moments, under load.
 
+use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::kind::EXPOSURE;
 use super::load::Traffic;
@@ -11,12 +12,16 @@ use super::{Kind, Rig, on_binary, rows};
 use crate::faults::Request;
 use crate::faults::report::Row;
 
-const KILLS: usize = 60;
-const STOPS: usize = 15;
+const KILLS: usize = 200;
+const STOPS: usize = 30;
 
 /// Kills, a quarter of them during start-up, with clean stops among them.
 pub(in crate::faults) fn kills(request: &Request) -> Vec<Row> {
-    rows(request, Kind::ALL, |_| 1, |kind, seed| on_binary(kind, seed, play_kills))
+    let run = |kind, seed| match seed % 2 {
+        1 if kind != Kind::Memory => on_binary(kind, seed, more_files_than_descriptors),
+        _ => on_binary(kind, seed, play_kills),
+    };
+    rows(request, Kind::ALL, |kind| if kind == Kind::Memory { 1 } else { 2 }, run)
 }
 
 /// Clean stops alone, so that the table shows that they lose and repeat nothing.
@@ -57,6 +62,17 @@ fn play_kills(rig: &mut Rig) -> Result<()> {
         sleep(EXPOSURE + Duration::from_millis(100));
         rig.kill()?;
     }
+    Ok(())
+}
+
+fn more_files_than_descriptors(rig: &mut Rig) -> Result<()> {
+    rig.setup.wrapper = &["prlimit", "--nofile=64"];
+    (rig.setup.segment_bytes, rig.setup.has_sink) = (32 << 10, false);
+    rig.start()?;
+    rig.send(Traffic::of(20_000))?;
+    rig.kill()?;
+    let files = fs::read_dir(&rig.setup.data_dirs[0])?.count();
+    ensure!(files > 2 * 64, "the backlog has only {files} files");
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -23,7 +24,13 @@ type CheckpointHarm = fn(&Path, &mut Rng) -> Result<()>;
 
 enum Case {
     Segment(SegmentHarm),
+    /// The same, to a sealed segment of a running agent.
+    Running(SegmentHarm),
+    /// The same, to the segment that a running agent appends to.
+    InUse(SegmentHarm),
     Checkpoint(CheckpointHarm),
+    /// The same, under a running agent.
+    OpenCheckpoint(CheckpointHarm),
     Other(fn(&mut Rig, &Backlog) -> Result<()>),
 }
 
@@ -89,17 +96,24 @@ const CASES: &[(&str, Case)] = &[
         "a foreign checkpoint",
         Case::Other(|rig, _| foreign(rig, &checkpoint(rig), |other, _| checkpoint(other))),
     ),
-    ("a segment deleted under a running agent", Case::Other(deleted_while_running)),
-    ("the segment in use deleted under a running agent", Case::Other(deleted_while_written)),
+    ("all segments deleted", Case::Other(all_deleted)),
     (
-        "all segments deleted",
-        Case::Other(|rig, backlog| {
-            delete_segments(rig)?;
-            recovers(rig, backlog)
-        }),
+        "a segment deleted under a running agent",
+        Case::Running(|a, _, _| Ok(fs::remove_file(&a.path)?)),
     ),
+    ("a segment emptied under a running agent", Case::Running(|a, _, _| cut(&a.path, 0))),
+    (
+        "a bit flipped under a running agent",
+        Case::Running(|a, _, rng| flip(&a.path, a.data(), rng)),
+    ),
+    ("the segment in use deleted", Case::InUse(|a, _, _| Ok(fs::remove_file(&a.path)?))),
+    ("the segment in use emptied", Case::InUse(|a, _, _| cut(&a.path, 0))),
     ("all segments deleted under a running agent", Case::Other(all_deleted_while_running)),
-    ("the checkpoint deleted under a running agent", Case::Other(checkpoint_deleted_while_running)),
+    (
+        "the checkpoint deleted under a running agent",
+        Case::OpenCheckpoint(|path, _| Ok(fs::remove_file(path)?)),
+    ),
+    ("the checkpoint emptied under a running agent", Case::OpenCheckpoint(|path, _| cut(path, 0))),
 ];
 
 pub(in crate::faults) fn scenario(request: &Request) -> Vec<Row> {
@@ -115,7 +129,10 @@ pub(in crate::faults) fn scenario(request: &Request) -> Vec<Row> {
 fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
     let mut bytes = fs::read(path)?;
     change(&mut bytes);
-    Ok(fs::write(path, bytes)?)
+    // In place, since a running agent must not see the file empty on the way.
+    let mut file = fs::File::options().write(true).open(path)?;
+    file.write_all(&bytes)?;
+    Ok(file.set_len(bytes.len() as u64)?)
 }
 
 fn flip(path: &Path, within: Range<usize>, rng: &mut Rng) -> Result<()> {
@@ -154,6 +171,9 @@ fn play(rig: &mut Rig, case: &Case) -> Result<()> {
             recovers(rig, &backlog)?;
             ensure!(!is_gone || rig.log().contains("replaying"), "the replay was not logged");
         }
+        Case::Running(harm) => while_running(rig, &backlog, *harm)?,
+        Case::InUse(harm) => while_written(rig, &backlog, *harm)?,
+        Case::OpenCheckpoint(harm) => checkpoint_while_running(rig, *harm)?,
         Case::Other(play) => play(rig, &backlog)?,
     }
     // The damage is dealt with: another life loses, repeats and reports nothing.
@@ -247,21 +267,22 @@ fn contents(rig: &Rig) -> Result<BTreeMap<PathBuf, Vec<u8>>> {
     Ok(contents)
 }
 
-/// What the agent has open or in memory it may still deliver, so the loss is at most the segment.
-fn deleted_while_running(rig: &mut Rig, backlog: &Backlog) -> Result<()> {
+/// What the agent has open or in memory it may still deliver, so it may lose less than was harmed.
+fn while_running(rig: &mut Rig, backlog: &Backlog, harm: SegmentHarm) -> Result<()> {
     rig.block_sink()?;
     rig.start()?;
-    fs::remove_file(&backlog.segments[rig.rng.usize(1..backlog.segments.len() - 1)].path)?;
+    let segment = &backlog.segments[rig.rng.usize(1..backlog.segments.len() - 1)];
+    harm(segment, &backlog.segments[0], &mut rig.rng)?;
     backlog.assess(rig)?;
     rig.unblock_sink()?;
     account(rig).map(drop)
 }
 
-/// Events that are acknowledged after the deletion must not go into the deleted file.
-fn deleted_while_written(rig: &mut Rig, backlog: &Backlog) -> Result<()> {
+/// Events that are acknowledged after the harm must not go into the harmed file.
+fn while_written(rig: &mut Rig, backlog: &Backlog, harm: SegmentHarm) -> Result<()> {
     rig.setup.has_sink = false;
     rig.start()?;
-    fs::remove_file(&backlog.segments.last().context("no segment")?.path)?;
+    harm(backlog.segments.last().context("no segment")?, &backlog.segments[0], &mut rig.rng)?;
     backlog.assess(rig)?;
     rig.send(Traffic::of(500))?;
     rig.stop()?;
@@ -272,6 +293,11 @@ fn deleted_while_written(rig: &mut Rig, backlog: &Backlog) -> Result<()> {
 fn delete_segments(rig: &Rig) -> Result<()> {
     let files = segments::files(&rig.setup.data_dirs[0])?;
     files.iter().try_for_each(|(path, _)| Ok(fs::remove_file(path)?))
+}
+
+fn all_deleted(rig: &mut Rig, backlog: &Backlog) -> Result<()> {
+    delete_segments(rig)?;
+    recovers(rig, backlog)
 }
 
 /// What an operator does to a full disk. Spares go too, and new events must find new files.
@@ -286,10 +312,10 @@ fn all_deleted_while_running(rig: &mut Rig, backlog: &Backlog) -> Result<()> {
 }
 
 /// The agent still knows what is done, so a clean stop must repeat nothing.
-fn checkpoint_deleted_while_running(rig: &mut Rig, _: &Backlog) -> Result<()> {
+fn checkpoint_while_running(rig: &mut Rig, harm: CheckpointHarm) -> Result<()> {
     rig.block_sink()?;
     rig.start()?;
-    fs::remove_file(checkpoint(rig))?;
+    harm(&checkpoint(rig), &mut rig.rng)?;
     rig.unblock_sink()?;
     rig.drain()?;
     rig.stop()

@@ -19,13 +19,13 @@ pub(super) const BULKY: Traffic = Traffic { max_padding: 2000, ..Traffic::ENDLES
 
 type Case = (&'static str, fn(&mut Rig, &[Volume; 2]) -> Result<()>);
 
-/// The first is the only one for a memory channel.
+/// The first is the only one for a memory channel. The last two need a fixed number of inodes.
 const CASES: &[Case] = &[
     ("the sink's directory is full", sink_directory),
     ("filled by the channel", by_the_channel),
     ("filled by another program", |rig, [volume, _]| by_another(rig, volume, Resource::Bytes)),
-    ("out of inodes", |rig, [volume, _]| by_another(rig, volume, Resource::Inodes)),
     ("restarted at zero bytes free", restarted),
+    ("out of inodes", |rig, [volume, _]| by_another(rig, volume, Resource::Inodes)),
     ("one of two data directories is full", one_of_two),
 ];
 
@@ -38,15 +38,22 @@ pub(in crate::faults) fn scenario(request: &Request) -> Vec<Row> {
     rows(request, Kind::ALL, |kind| 2 * cases(kind).len(), run)
 }
 
+pub(in crate::faults) fn xfs(request: &Request) -> Vec<Row> {
+    on_one(request, FileSystem::Xfs, &CASES[..CASES.len() - 2])
+}
+
 /// Where even an overwrite needs space, the promise is only to drain.
 pub(in crate::faults) fn copy_on_write(request: &Request) -> Vec<Row> {
-    let case: Case = ("filled by another program", drains);
-    rows(
-        request,
-        Kind::ON_DISK,
-        |_| 1,
-        |kind, seed| on_volumes(kind, seed, FileSystem::Btrfs, &case),
-    )
+    let cases: &[Case] = &[
+        ("filled by another program", |rig, [volume, _]| drains(rig, volume, false)),
+        ("restarted at zero bytes free", |rig, [volume, _]| drains(rig, volume, true)),
+    ];
+    on_one(request, FileSystem::Btrfs, cases)
+}
+
+fn on_one(request: &Request, file_system: FileSystem, cases: &[Case]) -> Vec<Row> {
+    let run = |kind, seed| on_volumes(kind, seed, file_system, case(cases, seed));
+    rows(request, Kind::ON_DISK, |_| cases.len(), run)
 }
 
 fn on_volumes(kind: Kind, seed: u64, file_system: FileSystem, (name, play): &Case) -> Outcome {
@@ -175,12 +182,18 @@ fn sink_directory(rig: &mut Rig, [volume, _]: &[Volume; 2]) -> Result<()> {
     volume.relieve()
 }
 
-fn drains(rig: &mut Rig, [volume, _]: &[Volume; 2]) -> Result<()> {
+fn drains(rig: &mut Rig, volume: &Volume, restart: bool) -> Result<()> {
     start_blocked_on(rig, volume)?;
     rig.send(Traffic { events: 3000, ..BULKY })?;
     let hog = volume.hog(Resource::Bytes)?;
+    rig.oracle.disk_failing();
     rig.begin(BULKY)?;
     refuses_for_space(rig)?;
+    if restart {
+        rig.kill()?;
+        rig.start()?;
+        rig.begin(BULKY)?;
+    }
     rig.unblock_sink()?;
     // Clients that wait for room may wait on until there is some.
     let backlog = rig.gauge("ChannelSize")?;

@@ -28,6 +28,7 @@ pub(super) struct Setup {
     pub has_sink: bool,
     /// Further keys of the channel.
     pub keys: Vec<String>,
+    pub wrapper: &'static [&'static str],
 }
 
 pub(super) struct Rig {
@@ -61,6 +62,7 @@ impl Rig {
             out: dir.path().join("out"),
             has_sink: true,
             keys: Vec::new(),
+            wrapper: &[],
         };
         Ok(Self {
             kind,
@@ -78,7 +80,8 @@ impl Rig {
     }
 
     fn config(&self) -> String {
-        let Setup { checkpoint_dir, data_dirs, segment_bytes, out, has_sink, keys } = &self.setup;
+        let Setup { checkpoint_dir, data_dirs, segment_bytes, out, has_sink, keys, .. } =
+            &self.setup;
         let mut text = "a.sources = netcat http\na.channels = c\n".to_owned();
         let mut add = |to: &str, key: &str| text += &format!("a.{to}.{key}\n");
         for source in ["netcat", "http"] {
@@ -116,7 +119,11 @@ impl Rig {
     pub(super) fn spawn(&mut self) -> Result<&mut Agent> {
         let config = self.dir.path().join("agent.properties");
         fs::write(&config, self.config())?;
-        Ok(self.agent.insert(Agent::spawn(&config, &self.dir.path().join("log"))?))
+        Ok(self.agent.insert(Agent::spawn(
+            self.setup.wrapper,
+            &config,
+            &self.dir.path().join("log"),
+        )?))
     }
 
     pub(super) fn start(&mut self) -> Result<()> {

@@ -18,6 +18,7 @@ use super::Unavailable;
 pub(super) enum FileSystem {
     Tmpfs,
     Ext4,
+    Xfs,
     Btrfs,
 }
 
@@ -31,6 +32,12 @@ impl FileSystem {
             Self::Tmpfs => "mount -t tmpfs -o size=8m,nr_inodes=256 tmpfs mount".into(),
             // No blocks are kept for root, so it is full for every user alike.
             Self::Ext4 => image("14M", "mkfs.ext4 -q -m 0 -b 4096 -N 256"),
+            // It cannot be made smaller, so all but 8 MiB is taken for good.
+            Self::Xfs => {
+                let free = "$(stat -f -c '%a * %S' mount)";
+                let mount = image("300M", "mkfs.xfs -q");
+                format!("{mount}; fallocate -l $(({free} - (8 << 20))) mount/taken")
+            }
             Self::Btrfs => image("32M", "mkfs.btrfs -q --mixed"),
         }
     }
@@ -52,8 +59,9 @@ impl Volume {
         let dir = crate::agent::scratch()?;
         fs::create_dir(dir.path().join("mount"))?;
         let mount = file_system.script();
-        let script =
-            format!("PATH=$PATH:/usr/sbin:/sbin; {{ {mount}; }} >&2; echo mounted; exec cat");
+        let script = format!(
+            "PATH=$PATH:/usr/sbin:/sbin; {{ {mount}; }} >/dev/null; echo mounted; exec cat"
+        );
         let mut unshare = Command::new("unshare");
         if !rustix::process::geteuid().is_root() {
             unshare.args(["--user", "--map-root-user"]);
