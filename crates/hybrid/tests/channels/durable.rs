@@ -189,7 +189,12 @@ fn a_checkpoint_that_can_be_neither_written_nor_deleted_invents_no_loss(
         (fails && call.path.starts_with("/checkpoint")).then_some(Fault::Io)
     });
     (0..4).for_each(|_| assert!(take(&*channel, 50).commit().is_err()));
-    fixture.sim.run_for(WAIT);
+    for round in 0..20 {
+        put(&*channel, 0..50);
+        assert!(take(&*channel, 50).commit().is_err(), "round {round}");
+        fixture.sim.run_for(WAIT);
+    }
+    assert!(disk.used_bytes("/channel") <= 3 * SEGMENT, "drained files are still pinned");
 
     disk.set_content(fixture.options.file.checkpoint_path(), stale);
     assert_eq!(fixture.kill(channel).stats().lost, 0);

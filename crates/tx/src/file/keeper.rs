@@ -64,18 +64,28 @@ impl Shared {
             }
             return result;
         }
-        // Deleting needs no write, and may free the space that the checkpoint lacks.
-        if !drained.is_empty()
-            && let Err(error) = self.checkpoint.remove()
-        {
-            // While a stale checkpoint may remain, it would take deleted files for lost ones.
-            drained.clear();
-            self.ledger.notify(&Notice::Trouble(error));
-        }
-        for file in drained {
-            self.log.discard(file);
+        if !drained.is_empty() {
+            self.let_go_unrecorded(&drained);
         }
         self.ledger.sync_checkpoint_within(&mut self.ledger.state.lock(), RETRY);
         result
+    }
+
+    /// Frees drained files that no checkpoint records. A stale one would take them for lost.
+    fn let_go_unrecorded(&self, drained: &[u64]) {
+        let Err(error) = self.checkpoint.remove() else {
+            // Deleting needs no write, and may free the space that the checkpoint lacks.
+            for &file in drained {
+                self.log.discard(file);
+            }
+            return;
+        };
+        self.ledger.notify(&Notice::Trouble(error));
+        // The log's own headers record how far it has been released from its start.
+        for (&file, _) in
+            drained.iter().zip(self.log.sealed()).take_while(|(file, oldest)| *file == oldest)
+        {
+            self.log.release(file);
+        }
     }
 }
