@@ -49,6 +49,9 @@ impl Value for Vec<String> {
         if text.contains([',', ';']) {
             return Err("names with spaces between them, not commas or semicolons".into());
         }
+        if text.contains(['"', '\'']) {
+            return Err("names without quotes".into());
+        }
         let mut seen = std::collections::HashSet::new();
         let names: Self =
             text.split_whitespace().filter(|name| seen.insert(*name)).map(String::from).collect();

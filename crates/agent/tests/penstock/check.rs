@@ -77,6 +77,7 @@ fn every_problem_is_listed_at_once_with_its_line_and_a_suggestion() {
 #[case("a.channels.c.fsyncPerTransaction = yes", "`true` or `false`")]
 #[case("a.channels.c.capacity = 500 # events", "a comment needs a line of its own")]
 #[case("a.sources = lines, json", "not commas")]
+#[case("a.sources = \"lines json\"", "without quotes")]
 #[case("a.channels.c.leaseTimeout = 5 fortnights", "expected a time")]
 #[case("a.channels.c.diskByteCapacity = 1KiB", "is too small")]
 #[case(

@@ -34,6 +34,18 @@ fn acknowledged_lines_survive_a_kill_and_the_first_scrape_is_right(
 }
 
 #[test]
+fn a_backlog_far_above_memory_in_more_files_than_descriptors_drains() {
+    let channel = "a.channels.c.type = hybrid\na.channels.c.byteCapacity = 64KiB\na.channels.c.maxFileSize = 16KiB\n";
+    let site = Site::new(channel);
+    site.start().send_lines(&numbered(0..5000));
+    assert!(site.files("data").len() > 128);
+
+    site.configure(&format!("{channel}{FILE_SINK}"));
+    site.start_after("ulimit -n 64").wait_for_metric("SINK.k", "EventDrainSuccessCount", 5000);
+    assert_eq!(site.output(), numbered(0..5000).as_bytes());
+}
+
+#[test]
 fn a_stop_saves_what_was_acknowledged_from_memory() {
     let site = Site::new(
         "a.channels.c.type = hybrid\na.channels.c.ack = memory\na.channels.c.spillAfter = 1h

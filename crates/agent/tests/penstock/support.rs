@@ -114,8 +114,13 @@ impl Site {
         self.files("out/logs").into_iter().flat_map(|(_, content)| content).collect()
     }
 
-    fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_penstock"));
+    fn command(&self, prelude: &str, arguments: &str) -> Command {
+        let mut command = Command::new("sh");
+        command.args([
+            "-c",
+            &format!(r#"{prelude} && exec "$0" "$@""#),
+            env!("CARGO_BIN_EXE_penstock"),
+        ]);
         command
             .args(arguments.split_whitespace())
             .current_dir(self.0.path())
@@ -125,7 +130,7 @@ impl Site {
     }
 
     pub(crate) fn run(&self, arguments: &str) -> Outcome {
-        let output = self.command(arguments).output().expect("penstock runs");
+        let output = self.command("true", arguments).output().expect("penstock runs");
         let text = |bytes| String::from_utf8(bytes).expect("it prints UTF-8");
         Outcome {
             status: output.status.code().unwrap_or(-1),
@@ -135,8 +140,13 @@ impl Site {
     }
 
     pub(crate) fn start(&self) -> Agent {
+        self.start_after("true")
+    }
+
+    /// Starts the agent from a shell that has run this command.
+    pub(crate) fn start_after(&self, prelude: &str) -> Agent {
         let monitoring = "-Dflume.monitoring.type=http -Dflume.monitoring.port=0 -Dflume.monitoring.bind=127.0.0.1";
-        let mut command = self.command(&format!("agent -f a.conf {monitoring}"));
+        let mut command = self.command(prelude, &format!("agent -f a.conf {monitoring}"));
         let mut child = command.stderr(Stdio::piped()).spawn().expect("penstock runs");
         let (log, stderr) =
             (Arc::<Mutex<String>>::default(), child.stderr.take().expect("it is piped"));

@@ -195,6 +195,23 @@ fn a_crash_loop_uses_no_more_disk_than_one_start() {
 }
 
 #[test]
+fn numbers_pass_sixteen_and_thirty_two_bits_across_restarts() {
+    for boundary in [1 << 16, 1 << 32] {
+        let fixture = Fixture::new(12);
+        let mut known = fixture.open().known(Position::default());
+        (known.next_file, known.next_record) = (boundary - 3, boundary - 50);
+        for round in 0..6 {
+            let log = Log::recover(&fixture.options, Some(known)).unwrap().resume().unwrap();
+            log.sealed().into_iter().for_each(|file| assert!(log.release(file)));
+            let last = fill(&log, round * 40..round * 40 + 40)[39];
+            assert_eq!(last.record, boundary - 11 + round * 40);
+            assert!(intact(&log).ends_with(&Vec::from_iter(round * 40..round * 40 + 40)));
+            assert!(round < 5 || last.file > boundary);
+        }
+    }
+}
+
+#[test]
 fn numbering_works_near_the_top_of_its_range_and_ends_with_an_error() {
     let fixture = Fixture::new(11);
     let mut known = fixture.open().known(Position::default());
