@@ -1,0 +1,202 @@
+//! Avro RPC messages. A connection's first call and first reply each start with a handshake.
+
+use tx::Batch;
+
+use crate::events::{Events, is_single};
+use crate::frame::write_piece;
+use crate::input::{Input, excerpt, write_varint};
+use crate::{Answer, Call, Error, Limits, Reply, codec};
+
+const PROTOCOL: &str = include_str!("protocol.json").trim_ascii_end();
+/// The handshake's `BOTH`, with no protocol, hash or metadata. A protocol's hash varies with its
+/// comments and its Avro version while its definition does not, so every client is told this.
+const BOTH: [u8; 4] = [0; 4];
+const NO_MATCH: i64 = 2;
+
+#[derive(Debug)]
+pub(crate) struct Envelope {
+    serial: u32,
+    handshake: bool,
+    /// A call with no name is answered by the handshake alone.
+    ping: bool,
+}
+
+fn bytes<'a>(input: &mut Input<'a>) -> Result<&'a [u8], Error> {
+    let length = input.zigzag()?;
+    input.bytes(length)
+}
+
+/// Reads an array or a map. Every item takes at least a byte, so a false count ends early.
+fn blocks<'a>(
+    input: &mut Input<'a>,
+    mut item: impl FnMut(&mut Input<'a>) -> Result<(), Error>,
+) -> Result<(), Error> {
+    loop {
+        let count = input.zigzag()?;
+        match count {
+            0 => return Ok(()),
+            // A negative count is followed by the block's size.
+            ..0 => input.zigzag().map(drop)?,
+            _ => {}
+        }
+        (0..count.unsigned_abs()).try_for_each(|_| item(input))?;
+    }
+}
+
+fn skip_map(input: &mut Input<'_>) -> Result<(), Error> {
+    blocks(input, |input| bytes(input).and_then(|_| bytes(input)).map(drop))
+}
+
+/// Skips a union of null and something.
+fn skip_optional<'a, T>(
+    input: &mut Input<'a>,
+    value: fn(&mut Input<'a>) -> Result<T, Error>,
+) -> Result<(), Error> {
+    match input.zigzag()? {
+        0 => Ok(()),
+        1 => value(input).map(drop),
+        _ => Err(input.expected("an Avro handshake")),
+    }
+}
+
+pub(crate) fn read_call(
+    serial: u32,
+    message: &[u8],
+    handshake: bool,
+    limits: Limits,
+) -> Result<Call, Error> {
+    let input = &mut Input::new(message);
+    if handshake {
+        input.bytes(16)?;
+        skip_optional(input, bytes)?;
+        input.bytes(16)?;
+        skip_optional(input, skip_map)?;
+    }
+    let name = skip_map(input).and_then(|()| bytes(input));
+    let (ping, single) = (name == Ok(b""), name == Ok(b"append"));
+    let events = if ping {
+        Ok(Batch::default())
+    } else {
+        name.and_then(|name| read_events(input, name, limits))
+    };
+    Ok(Call {
+        events,
+        single,
+        reply: Reply(codec::Envelope::Avro(Envelope { serial, handshake, ping })),
+    })
+}
+
+fn read_events<'a>(input: &mut Input<'a>, name: &[u8], limits: Limits) -> Result<Batch, Error> {
+    let mut events = Events::new(limits, input.remaining());
+    let mut event = |input: &mut Input<'a>| {
+        blocks(input, |input| events.header(bytes(input)?, bytes(input)?))?;
+        events.event(bytes(input)?)
+    };
+    if is_single(name)? {
+        event(input)?
+    } else {
+        blocks(input, event)?
+    }
+    input.end().map(|()| events.finish())
+}
+
+pub(crate) fn read_reply(message: &[u8], handshake: bool) -> Result<Answer, Error> {
+    let input = &mut Input::new(message);
+    if handshake {
+        if !(0..NO_MATCH).contains(&input.zigzag()?) {
+            return Err(input.expected("a handshake that accepts Flume's protocol"));
+        }
+        skip_optional(input, bytes)?;
+        skip_optional(input, |input| input.bytes(16))?;
+        skip_optional(input, skip_map)?;
+    }
+    skip_map(input)?;
+    let answer = match (input.byte()?, input.zigzag()?) {
+        (0, 0) => Answer::Ok,
+        (0, 1 | 2) => Answer::Failed,
+        (1, 0) => Answer::Error(excerpt(bytes(input)?)),
+        _ => return Err(input.expected("a status or an error")),
+    };
+    input.end().map(|()| answer)
+}
+
+fn write_count(out: &mut Vec<u8>, count: usize) {
+    write_varint(out, (count as u64) << 1);
+}
+
+fn write_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
+    write_count(out, bytes.len());
+    out.extend_from_slice(bytes);
+}
+
+fn write_blocks<T>(
+    out: &mut Vec<u8>,
+    count: usize,
+    items: impl Iterator<Item = T>,
+    write: impl Fn(&mut Vec<u8>, T),
+) {
+    if count > 0 {
+        write_count(out, count);
+        items.for_each(|item| write(out, item));
+    }
+    write_count(out, 0);
+}
+
+fn write_frame_start(out: &mut Vec<u8>, serial: u32, pieces: u32) {
+    out.extend([serial, pieces].into_iter().flat_map(u32::to_be_bytes));
+}
+
+pub(crate) fn write_call(serial: u32, handshake: bool, batches: &[Batch], out: &mut Vec<u8>) {
+    write_frame_start(out, serial, 1);
+    write_piece(out, |out| {
+        if handshake {
+            // With the protocol's text, a server carries out the call whatever its own hash is.
+            let hash = md5::compute(PROTOCOL).0;
+            out.extend(hash);
+            write_count(out, 1);
+            write_bytes(out, PROTOCOL.as_bytes());
+            out.extend(hash);
+            write_count(out, 0);
+        }
+        write_count(out, 0);
+        write_bytes(out, b"appendBatch");
+        write_blocks(
+            out,
+            batches.iter().map(Batch::len).sum(),
+            batches.iter().flat_map(Batch::events),
+            |out, event| {
+                write_blocks(
+                    out,
+                    event.headers().count(),
+                    event.headers(),
+                    |out, (name, value)| {
+                        write_bytes(out, name.as_bytes());
+                        write_bytes(out, value.as_bytes());
+                    },
+                );
+                write_bytes(out, event.body());
+            },
+        );
+    });
+}
+
+/// In the same three pieces as Flume: handshake, metadata, result.
+pub(crate) fn write_reply(
+    &Envelope { serial, handshake, ping }: &Envelope,
+    answer: &Answer,
+    out: &mut Vec<u8>,
+) {
+    write_frame_start(out, serial, if ping { 1 } else { 3 });
+    write_piece(out, |out| out.extend(if handshake { &BOTH[..] } else { &[] }));
+    if !ping {
+        write_piece(out, |out| write_count(out, 0));
+        write_piece(out, |out| match answer {
+            Answer::Ok => out.extend([0, 0]),
+            Answer::Failed => out.extend([0, 2]),
+            Answer::Error(reason) => {
+                out.extend([1, 0]);
+                write_bytes(out, reason.as_bytes());
+            }
+        });
+    }
+}

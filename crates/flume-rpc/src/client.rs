@@ -1,0 +1,244 @@
+//! A blocking client over TCP.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpStream, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+use crate::{Answer, Batch, CallEncoder, Deflater, Error, Inflater, Protocol, ReplyDecoder};
+
+/// More replies than this in one read were never asked for.
+const MAX_UNREAD_REPLIES: usize = 4096;
+
+/// How a [`Client`] connects.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ClientOptions {
+    /// Default Avro.
+    pub protocol: Protocol,
+    /// The zlib level, if the server has `compression-type = deflate`. Default `None`.
+    pub deflate: Option<u32>,
+    /// For each of a host's addresses. Default 20 seconds.
+    pub connect_timeout: Duration,
+    /// For sending a call, and again for its answer. Default 20 seconds.
+    pub request_timeout: Duration,
+}
+
+impl Default for ClientOptions {
+    fn default() -> Self {
+        let timeout = Duration::from_secs(20);
+        Self {
+            protocol: Protocol::Avro,
+            deflate: None,
+            connect_timeout: timeout,
+            request_timeout: timeout,
+        }
+    }
+}
+
+/// Why a call failed. Unless the server answered, it may have stored the events, and the
+/// connection must not be used again.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ClientError {
+    /// The connection failed, closed or timed out.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// The server does not speak the protocol.
+    #[error("bad reply: {0}")]
+    Protocol(#[from] Error),
+    /// The server answered that it did not store the events. Try again later.
+    #[error("the server answered FAILED; its channel may be full")]
+    Failed,
+    /// The server answered with this error.
+    #[error("the server refused the call: {0}")]
+    Refused(String),
+}
+
+/// One connection to an Avro or Thrift source.
+///
+/// ```no_run
+/// use flume_rpc::{Client, ClientOptions};
+///
+/// let mut client = Client::connect("127.0.0.1:4141", &ClientOptions::default())?;
+/// client.append(&[["paid 10.00"].into_iter().collect()])?;
+/// # Ok::<(), flume_rpc::ClientError>(())
+/// ```
+#[derive(Debug)]
+pub struct Client {
+    sender: CallSender,
+    receiver: ReplyReceiver,
+}
+
+impl Client {
+    /// Connects to the first of the addresses that answers.
+    ///
+    /// # Errors
+    /// If none does.
+    pub fn connect(
+        address: impl ToSocketAddrs,
+        options: &ClientOptions,
+    ) -> Result<Self, ClientError> {
+        let mut stream = Err(io::Error::new(ErrorKind::NotFound, "the name has no address"));
+        for address in address.to_socket_addrs()? {
+            stream =
+                stream.or_else(|_| TcpStream::connect_timeout(&address, options.connect_timeout));
+        }
+        let stream = stream?;
+        stream.set_nodelay(true)?;
+        let ClientOptions { protocol, deflate, request_timeout: timeout, .. } = *options;
+        let receiver = ReplyReceiver {
+            stream: stream.try_clone()?,
+            decoder: ReplyDecoder::new(protocol),
+            inflater: deflate.map(|_| Inflater::default()),
+            replies: VecDeque::new(),
+            timeout,
+        };
+        let sender = CallSender {
+            stream,
+            encoder: CallEncoder::new(protocol),
+            deflater: deflate.map(Deflater::new),
+            timeout,
+        };
+        Ok(Self { sender, receiver })
+    }
+
+    /// Sends all these events as one transaction, and waits until the server has stored them.
+    ///
+    /// # Errors
+    /// If it has not, or it is not known whether it has.
+    pub fn append(&mut self, batches: &[Batch]) -> Result<(), ClientError> {
+        let sent = self.sender.send(batches)?;
+        match self.receiver.receive()? {
+            (serial, outcome) if serial == sent => outcome,
+            _ => Err(unasked()),
+        }
+    }
+
+    /// Two halves for two threads, to keep several Avro calls in flight. Split only after one
+    /// [`append`](Self::append) has been answered, since that carries the handshake.
+    pub fn split(self) -> (CallSender, ReplyReceiver) {
+        (self.sender, self.receiver)
+    }
+}
+
+fn unasked() -> ClientError {
+    Error::Malformed { expected: "the answer to a call that was sent", offset: 0 }.into()
+}
+
+/// Makes a socket call, with all that is left of `timeout` as its own time-out.
+fn timed(
+    start: Instant,
+    timeout: Duration,
+    mut call: impl FnMut(Option<Duration>) -> io::Result<usize>,
+) -> io::Result<usize> {
+    loop {
+        let left = timeout.checked_sub(start.elapsed()).filter(|left| !left.is_zero());
+        let left = left.ok_or_else(|| {
+            io::Error::new(ErrorKind::TimedOut, format!("no answer within {timeout:?}"))
+        })?;
+        match call(Some(left)) {
+            Ok(0) => {
+                return Err(io::Error::new(
+                    ErrorKind::UnexpectedEof,
+                    "the server closed the connection",
+                ));
+            }
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
+            result => return result,
+        }
+    }
+}
+
+/// The sending half of a [`Client`].
+#[derive(Debug)]
+pub struct CallSender {
+    stream: TcpStream,
+    encoder: CallEncoder,
+    deflater: Option<Deflater>,
+    timeout: Duration,
+}
+
+impl CallSender {
+    /// Sends all these events as one call, and returns its serial.
+    ///
+    /// # Errors
+    /// If the connection fails or stalls.
+    pub fn send(&mut self, batches: &[Batch]) -> Result<u32, ClientError> {
+        let mut call = Vec::new();
+        let serial = self.encoder.encode(batches, &mut call);
+        if let Some(deflater) = &mut self.deflater {
+            call = deflater.deflate(&call);
+        }
+        let (start, mut rest, mut stream) = (Instant::now(), &call[..], &self.stream);
+        while !rest.is_empty() {
+            let written = timed(start, self.timeout, |left| {
+                stream.set_write_timeout(left).and_then(|()| stream.write(rest))
+            })?;
+            rest = &rest[written..];
+        }
+        Ok(serial)
+    }
+}
+
+/// The receiving half of a [`Client`]. Dropping it ends the connection.
+#[derive(Debug)]
+pub struct ReplyReceiver {
+    stream: TcpStream,
+    decoder: ReplyDecoder,
+    inflater: Option<Inflater>,
+    replies: VecDeque<(u32, Answer)>,
+    timeout: Duration,
+}
+
+impl ReplyReceiver {
+    /// Waits for the next answer, and gives its call's serial and outcome.
+    ///
+    /// # Errors
+    /// If the connection fails, or no answer comes in time.
+    pub fn receive(&mut self) -> Result<(u32, Result<(), ClientError>), ClientError> {
+        let (start, mut buffer) = (Instant::now(), [0; 4096]);
+        loop {
+            match self.replies.pop_front() {
+                Some((serial, Answer::Ok)) => return Ok((serial, Ok(()))),
+                Some((serial, Answer::Failed)) => return Ok((serial, Err(ClientError::Failed))),
+                Some((serial, Answer::Error(reason))) => {
+                    return Ok((serial, Err(ClientError::Refused(reason))));
+                }
+                None => {}
+            }
+            let mut stream = &self.stream;
+            let read = timed(start, self.timeout, |left| {
+                stream.set_read_timeout(left).and_then(|()| stream.read(&mut buffer))
+            })?;
+            self.absorb(&buffer[..read])?;
+        }
+    }
+
+    fn absorb(&mut self, mut input: &[u8]) -> Result<(), ClientError> {
+        loop {
+            let plain = match &mut self.inflater {
+                Some(inflater) => inflater.inflate(&mut input)?,
+                None => std::mem::take(&mut input).to_vec(),
+            };
+            if plain.is_empty() {
+                return Ok(());
+            }
+            let rest = &mut &plain[..];
+            while let Some(reply) = self.decoder.decode(rest)? {
+                self.replies.push_back(reply);
+            }
+            if self.replies.len() > MAX_UNREAD_REPLIES {
+                return Err(unasked());
+            }
+        }
+    }
+}
+
+impl Drop for ReplyReceiver {
+    // A sender that is blocked on a dead peer then fails too.
+    fn drop(&mut self) {
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+}

@@ -1,0 +1,226 @@
+//! Calls and replies, whichever protocol carries them.
+
+use tx::Batch;
+
+use crate::frame::Frames;
+use crate::thrift::Dialect;
+use crate::{avro, thrift};
+
+/// A reply holds a status or an error's text, and at first the server's protocol.
+const MAX_REPLY_BYTES: usize = 1 << 20;
+
+/// A wire protocol. Nothing negotiates it: both ends must agree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// Avro RPC with Netty's framing: the Flume SDK's default.
+    Avro,
+    /// Framed Thrift in the compact encoding: Flume's default for Thrift.
+    ThriftCompact,
+    /// Framed Thrift in the binary encoding.
+    ThriftBinary,
+}
+
+impl Protocol {
+    fn thrift(self) -> Option<Dialect> {
+        match self {
+            Self::Avro => None,
+            Self::ThriftCompact => Some(Dialect::Compact),
+            Self::ThriftBinary => Some(Dialect::Binary),
+        }
+    }
+}
+
+/// The most that a server takes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The bytes in one call. Default 64 MiB.
+    pub call_bytes: usize,
+    /// The bytes in one event's body and headers. Default 16 MiB.
+    pub event_bytes: usize,
+    /// The events in one call. Default 1,000,000.
+    pub events: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { call_bytes: 64 << 20, event_bytes: 16 << 20, events: 1_000_000 }
+    }
+}
+
+/// Why bytes were refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// They are not this protocol.
+    #[error("expected {expected} at byte {offset} of a message")]
+    Malformed {
+        /// What should have been there.
+        expected: &'static str,
+        /// Where, from the start of the message.
+        offset: usize,
+    },
+    /// They exceed a limit.
+    #[error("{what} exceeds the limit of {limit} {unit}")]
+    TooLarge {
+        /// What is too large.
+        what: &'static str,
+        /// The limit.
+        limit: usize,
+        /// What it counts.
+        unit: &'static str,
+    },
+    /// The call is neither `append` nor `appendBatch`.
+    #[error("there is no call named {0:?}")]
+    UnknownCall(String),
+    /// The stream is not zlib.
+    #[error("the stream is not deflated; both ends must set the same compression-type")]
+    NotDeflated,
+}
+
+/// A server's answer to a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Answer {
+    /// The events are stored.
+    Ok,
+    /// They are not, perhaps because a channel is full. The client should try again.
+    Failed,
+    /// The call could not be carried out, for this reason.
+    Error(String),
+}
+
+/// One call to a server.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Call {
+    /// Its events, or why they cannot be taken. The connection stays usable either way.
+    pub events: Result<Batch, Error>,
+    /// Whether it is `append`, not `appendBatch`.
+    pub single: bool,
+    /// How to answer it. Answer the calls of a connection in order.
+    pub reply: Reply,
+}
+
+/// What is needed to answer one call.
+#[derive(Debug)]
+#[must_use = "a client waits for every call's answer"]
+pub struct Reply(pub(crate) Envelope);
+
+#[derive(Debug)]
+pub(crate) enum Envelope {
+    Avro(avro::Envelope),
+    Thrift(thrift::Envelope),
+}
+
+impl Reply {
+    /// Appends the framed answer to `out`.
+    pub fn encode(self, answer: &Answer, out: &mut Vec<u8>) {
+        match self.0 {
+            Envelope::Avro(envelope) => avro::write_reply(&envelope, answer, out),
+            Envelope::Thrift(envelope) => thrift::write_reply(&envelope, answer, out),
+        }
+    }
+}
+
+/// A server's side of one connection.
+#[derive(Debug)]
+pub struct CallDecoder {
+    protocol: Protocol,
+    limits: Limits,
+    frames: Frames,
+    first: bool,
+}
+
+impl CallDecoder {
+    /// A decoder for a new connection.
+    pub fn new(protocol: Protocol, limits: Limits) -> Self {
+        Self {
+            protocol,
+            limits,
+            frames: Frames::new(protocol == Protocol::Avro, limits.call_bytes),
+            first: true,
+        }
+    }
+
+    /// Consumes `input` up to the end of the next call, or all of it if no call ends in it.
+    ///
+    /// # Errors
+    /// If the connection cannot go on: its framing or handshake is broken, or a call is too large.
+    pub fn decode(&mut self, input: &mut &[u8]) -> Result<Option<Call>, Error> {
+        let Some((serial, message)) = self.frames.next(input)? else { return Ok(None) };
+        let handshake = std::mem::take(&mut self.first);
+        match self.protocol.thrift() {
+            None => avro::read_call(serial, &message, handshake, self.limits).map(Some),
+            Some(dialect) => thrift::read_call(dialect, &message, self.limits).map(Some),
+        }
+    }
+
+    /// The bytes of the call that has not arrived whole. Zero means between calls.
+    pub fn pending_bytes(&self) -> usize {
+        self.frames.pending_bytes()
+    }
+}
+
+/// What a client sends on one connection.
+#[derive(Debug)]
+pub struct CallEncoder {
+    protocol: Protocol,
+    serial: u32,
+    first: bool,
+}
+
+impl CallEncoder {
+    /// An encoder for a new connection.
+    pub fn new(protocol: Protocol) -> Self {
+        Self { protocol, serial: 0, first: true }
+    }
+
+    /// Appends one `appendBatch` call with all these events to `out`, and returns its serial.
+    /// The first Avro call carries the handshake: send no other until it has been answered.
+    /// Flume takes one Thrift call at a time.
+    pub fn encode(&mut self, batches: &[Batch], out: &mut Vec<u8>) -> u32 {
+        self.serial = self.serial.wrapping_add(1);
+        let handshake = std::mem::take(&mut self.first);
+        out.reserve(batches.iter().map(|batch| batch.size().bytes as usize).sum());
+        match self.protocol.thrift() {
+            None => avro::write_call(self.serial, handshake, batches, out),
+            Some(dialect) => thrift::write_call(dialect, self.serial, batches, out),
+        }
+        self.serial
+    }
+}
+
+/// What a client receives on one connection.
+#[derive(Debug)]
+pub struct ReplyDecoder {
+    protocol: Protocol,
+    frames: Frames,
+    first: bool,
+}
+
+impl ReplyDecoder {
+    /// A decoder for a new connection.
+    pub fn new(protocol: Protocol) -> Self {
+        Self {
+            protocol,
+            frames: Frames::new(protocol == Protocol::Avro, MAX_REPLY_BYTES),
+            first: true,
+        }
+    }
+
+    /// Consumes `input` up to the end of the next reply, and gives its call's serial and its
+    /// answer. Flume may answer Avro calls out of order.
+    ///
+    /// # Errors
+    /// If the bytes are not a reply. The connection cannot go on.
+    pub fn decode(&mut self, input: &mut &[u8]) -> Result<Option<(u32, Answer)>, Error> {
+        let Some((serial, message)) = self.frames.next(input)? else { return Ok(None) };
+        let handshake = std::mem::take(&mut self.first);
+        match self.protocol.thrift() {
+            None => Ok(Some((serial, avro::read_reply(&message, handshake)?))),
+            Some(dialect) => thrift::read_reply(dialect, &message).map(Some),
+        }
+    }
+}

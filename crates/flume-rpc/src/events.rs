@@ -1,0 +1,63 @@
+//! Gathers a call's events into a batch, within the limits.
+
+use tx::{Batch, BatchBuilder};
+
+use crate::{Error, Limits};
+
+const MAX_HEADERS: usize = 10_000;
+
+pub(crate) struct Events<'a> {
+    limits: Limits,
+    batch: BatchBuilder,
+    headers: Vec<(&'a [u8], &'a [u8])>,
+}
+
+impl<'a> Events<'a> {
+    pub(crate) fn new(limits: Limits, message_bytes: usize) -> Self {
+        Self {
+            limits,
+            batch: BatchBuilder::with_capacity(message_bytes + message_bytes / 16),
+            headers: Vec::new(),
+        }
+    }
+
+    /// Adds a header to the event that comes next.
+    pub(crate) fn header(&mut self, name: &'a [u8], value: &'a [u8]) -> Result<(), Error> {
+        if self.headers.len() == MAX_HEADERS {
+            return Err(Error::TooLarge { what: "an event", limit: MAX_HEADERS, unit: "headers" });
+        }
+        self.headers.push((name, value));
+        Ok(())
+    }
+
+    pub(crate) fn event(&mut self, body: &[u8]) -> Result<(), Error> {
+        let Limits { events, event_bytes, .. } = self.limits;
+        if self.batch.size().events == events {
+            return Err(Error::TooLarge { what: "a batch", limit: events, unit: "events" });
+        }
+        if body.len()
+            + self.headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
+            > event_bytes
+        {
+            return Err(Error::TooLarge { what: "an event", limit: event_bytes, unit: "bytes" });
+        }
+        // Headers are text. Java replaces bad bytes in them too, and refusing would lose the body.
+        let text = String::from_utf8_lossy;
+        self.batch
+            .push(self.headers.drain(..).map(|(name, value)| (text(name), text(value))), body);
+        Ok(())
+    }
+
+    pub(crate) fn finish(self) -> Batch {
+        self.batch.finish()
+    }
+}
+
+/// Whether a call of this name has one event and not a list.
+pub(crate) fn is_single(name: &[u8]) -> Result<bool, Error> {
+    match name {
+        b"append" => Ok(true),
+        b"appendBatch" => Ok(false),
+        _ => Err(Error::UnknownCall(crate::input::excerpt(name))),
+    }
+}

@@ -1,0 +1,39 @@
+//! Apache Flume's RPC protocols, Avro and Thrift: codecs that do no I/O, and a blocking [`Client`].
+//!
+//! - Events are decoded straight into a [`Batch`], with no allocation for each.
+//! - Input may be split anywhere. Memory grows only with the bytes that arrive, within
+//!   [`Limits`], never with a length that they merely claim.
+//! - A bad call costs only itself; only broken framing ends a connection.
+//!
+//! ```
+//! use flume_rpc::{Answer, Batch, CallDecoder, CallEncoder, Limits, Protocol, ReplyDecoder};
+//!
+//! let batch: Batch = ["paid 10.00"].into_iter().collect();
+//! let (mut request, mut response) = (Vec::new(), Vec::new());
+//! let serial = CallEncoder::new(Protocol::Avro).encode(&[batch.clone()], &mut request);
+//!
+//! let mut server = CallDecoder::new(Protocol::Avro, Limits::default());
+//! let call = server.decode(&mut &request[..])?.expect("the call is whole");
+//! assert_eq!(call.events?, batch);
+//! call.reply.encode(&Answer::Ok, &mut response);
+//!
+//! let reply = ReplyDecoder::new(Protocol::Avro).decode(&mut &response[..])?;
+//! assert_eq!(reply, Some((serial, Answer::Ok)));
+//! # Ok::<(), flume_rpc::Error>(())
+//! ```
+
+mod avro;
+mod client;
+mod codec;
+mod deflate;
+mod events;
+mod frame;
+mod input;
+mod thrift;
+
+pub use client::{CallSender, Client, ClientError, ClientOptions, ReplyReceiver};
+pub use codec::{
+    Answer, Call, CallDecoder, CallEncoder, Error, Limits, Protocol, Reply, ReplyDecoder,
+};
+pub use deflate::{Deflater, Inflater};
+pub use tx::{Batch, BatchBuilder};
