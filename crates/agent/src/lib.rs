@@ -40,7 +40,7 @@ mod source;
 mod text;
 
 pub use cli::main;
-pub use config::{ByteSize, Key, Settings, Value};
+pub use config::{ByteSize, Key, Millis, Settings, Value};
 pub use registry::{Kind, Registry};
 pub use sink::{Delivery, Sink, SinkSetup};
 pub use source::{Accepted, Intake, MAX_EVENT_BYTES, Refusal, Running, Source};

@@ -15,7 +15,7 @@ pub(crate) use layout::Document;
 pub(crate) use manual::manual;
 pub(crate) use plan::{Limits, Plan, SinkPlan, SourcePlan};
 pub use settings::{Key, Settings};
-pub use value::{ByteSize, Value};
+pub use value::{ByteSize, Millis, Value};
 
 use crate::Registry;
 

@@ -67,7 +67,7 @@ pub(super) fn agent_keys(settings: &mut Settings) -> AgentKeys {
         )
         .count(4096);
     let ByteSize(buffered_bytes) = settings
-        .key("maxBufferedBytes", "The most memory held for all clients' unfinished lines and requests together. An HTTP request counts twice, for its decoding.")
+        .key("maxBufferedBytes", "The most memory held for all clients' unfinished lines, requests and calls together. A request or call counts twice, for its decoding.")
         .or("256MiB");
     if buffered_bytes < 1 << 20 {
         settings.error("maxBufferedBytes", "is too small", "give it 1MiB or more");

@@ -115,22 +115,36 @@ impl Value for ByteSize {
     }
 }
 
+fn time(text: &str, bare_millis: u64) -> Option<Duration> {
+    const UNITS: [(&str, u64); 7] = [
+        ("ms", 1),
+        ("s", 1000),
+        ("sec", 1000),
+        ("m", 60_000),
+        ("min", 60_000),
+        ("h", 3_600_000),
+        ("d", 86_400_000),
+    ];
+    // A century is as good as for ever, and can be added to any clock.
+    const LONGEST: u64 = 100 * 365 * 86_400_000;
+    with_unit(text, bare_millis, &UNITS).map(|millis| Duration::from_millis(millis.min(LONGEST)))
+}
+
 /// A time: a number of seconds, or one with a unit such as `250ms` or `5min`.
 impl Value for Duration {
     fn parse(text: &str) -> Result<Self, String> {
-        const UNITS: [(&str, u64); 7] = [
-            ("ms", 1),
-            ("s", 1000),
-            ("sec", 1000),
-            ("m", 60_000),
-            ("min", 60_000),
-            ("h", 3_600_000),
-            ("d", 86_400_000),
-        ];
-        // A century is as good as for ever, and can be added to any clock.
-        const LONGEST: u64 = 100 * 365 * 86_400_000;
-        let millis =
-            with_unit(text, 1000, &UNITS).map(|millis| Self::from_millis(millis.min(LONGEST)));
-        millis.ok_or_else(|| "a time, such as `30` (seconds), `250ms` or `5min`".into())
+        time(text, 1000).ok_or_else(|| "a time, such as `30` (seconds), `250ms` or `5min`".into())
+    }
+}
+
+/// A time whose bare number is milliseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Millis(pub Duration);
+
+impl Value for Millis {
+    fn parse(text: &str) -> Result<Self, String> {
+        time(text, 1)
+            .map(Self)
+            .ok_or_else(|| "a time, such as `250` (milliseconds) or `20s`".into())
     }
 }

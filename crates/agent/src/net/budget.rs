@@ -25,6 +25,10 @@ impl Budget {
         Self { units: Arc::new(Semaphore::new(units)), limit }
     }
 
+    pub(crate) fn exhausted(&self) -> String {
+        format!("the agent is at its limit of {} buffered bytes (maxBufferedBytes)", self.limit)
+    }
+
     pub(crate) fn nothing(&self) -> Held {
         Held { units: Arc::clone(&self.units), permit: None }
     }

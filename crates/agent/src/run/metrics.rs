@@ -73,11 +73,10 @@ fn source(intake: &Intake) -> Values {
     values([
         ("EventReceivedCount", counters.events_received.get()),
         ("EventAcceptedCount", counters.events_accepted.get()),
-        // Flume counts its single-event RPC call here, which none of these sources has.
-        ("AppendReceivedCount", 0),
-        ("AppendAcceptedCount", 0),
-        ("AppendBatchReceivedCount", counters.batches_received.get()),
-        ("AppendBatchAcceptedCount", counters.batches_accepted.get()),
+        ("AppendReceivedCount", counters.calls_received[1].get()),
+        ("AppendAcceptedCount", counters.calls_accepted[1].get()),
+        ("AppendBatchReceivedCount", counters.calls_received[0].get()),
+        ("AppendBatchAcceptedCount", counters.calls_accepted[0].get()),
         ("OpenConnectionCount", counters.connections_opened.get().saturating_sub(closed)),
         ("EventReadFail", counters.bad_inputs.get()),
         ("ChannelWriteFail", counters.refusals.get()),

@@ -42,6 +42,11 @@ impl Delivery {
         self.batches.iter().flat_map(Batch::events)
     }
 
+    /// The same events, in the pieces in which they are stored.
+    pub fn batches(&self) -> &[Batch] {
+        &self.batches
+    }
+
     /// The number of events.
     pub fn count(&self) -> usize {
         self.batches.iter().map(Batch::len).sum()

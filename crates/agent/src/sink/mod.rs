@@ -5,6 +5,7 @@ mod file_roll;
 mod host;
 mod pump;
 mod rolling_file;
+mod rpc;
 mod simple;
 #[cfg(test)]
 mod tests;
@@ -91,5 +92,11 @@ impl std::fmt::Debug for SinkSetup {
 }
 
 pub(crate) fn kinds() -> Vec<Kind<SinkSetup>> {
-    vec![file_roll::kind(), simple::logger_kind(), simple::null_kind()]
+    vec![
+        rpc::avro_kind(),
+        rpc::thrift_kind(),
+        file_roll::kind(),
+        simple::logger_kind(),
+        simple::null_kind(),
+    ]
 }

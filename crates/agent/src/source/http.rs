@@ -31,10 +31,7 @@ pub(super) fn kind() -> Kind<Box<dyn Source>> {
             .key("handler", "How a request becomes events.")
             .one_of(&[("org.apache.flume.source.http.JSONHandler", ())]);
         for key in ["ssl", "enableSSL"] {
-            settings.refuse(
-                key,
-                "This version has no TLS, and will not listen in the clear when asked for it.",
-            );
+            crate::net::refuse_tls(settings, key);
         }
         for prefix in
             ["QueuedThreadPool.", "HttpConfiguration.", "ServerConnector.", "SslContextFactory."]
@@ -155,9 +152,7 @@ async fn read_body(
         within_limit((bytes.len() + data.len()) as u64)?;
         // Charged as it arrives, so that a length that is only claimed takes nothing from others.
         if !held.grow_to(2 * (bytes.len() + data.len())) {
-            let problem =
-                format!("the agent is at its limit of {budget} buffered bytes (maxBufferedBytes)");
-            return Err((StatusCode::SERVICE_UNAVAILABLE, problem));
+            return Err((StatusCode::SERVICE_UNAVAILABLE, intake.budget().exhausted()));
         }
         bytes.extend_from_slice(&data);
     }

@@ -33,8 +33,9 @@ pub(crate) struct Clients {
 pub(crate) struct SourceCounters {
     pub events_received: Counter,
     pub events_accepted: Counter,
-    pub batches_received: Counter,
-    pub batches_accepted: Counter,
+    /// Batches, then the RPC calls that append a single event: Flume counts them apart.
+    pub calls_received: [Counter; 2],
+    pub calls_accepted: [Counter; 2],
     pub connections_opened: Counter,
     pub connections_closed: Counter,
     pub bad_inputs: Counter,
@@ -92,6 +93,7 @@ impl std::error::Error for Refusal {}
 pub struct Accepted {
     intake: Intake,
     events: u64,
+    single: bool,
     receipts: Vec<(usize, Receipt)>,
 }
 
@@ -146,7 +148,11 @@ impl Intake {
     /// # Errors
     /// If a required channel has no room in time, or can never take the batch.
     pub async fn offer(&self, batch: Batch) -> Result<Accepted, Refusal> {
-        self.fan_out(batch, self.keep_alive()).await
+        self.fan_out(batch, false, self.keep_alive()).await
+    }
+
+    pub(crate) async fn offer_single(&self, batch: Batch) -> Result<Accepted, Refusal> {
+        self.fan_out(batch, true, self.keep_alive()).await
     }
 
     /// Puts a batch, waiting for room until the agent stops. For input that can be left unread.
@@ -163,7 +169,7 @@ impl Intake {
             }
             self.keep_alive().await;
         };
-        self.fan_out(batch, give_up).await
+        self.fan_out(batch, false, give_up).await
     }
 
     async fn keep_alive(&self) {
@@ -175,12 +181,13 @@ impl Intake {
     async fn fan_out(
         &self,
         batch: Batch,
+        single: bool,
         give_up: impl Future<Output = ()>,
     ) -> Result<Accepted, Refusal> {
         let Inner { name, outlets, counters, .. } = &*self.0;
         let events = batch.len() as u64;
         counters.events_received.add(events);
-        counters.batches_received.add(1);
+        counters.calls_received[usize::from(single)].add(1);
         let mut fan_out = FanOut::default();
         for Outlet { channel, required, .. } in outlets {
             match required {
@@ -199,7 +206,7 @@ impl Intake {
                 "source {name}: optional channel {channel} missed {events} events: {error}"
             ));
         }
-        Ok(Accepted { intake: self.clone(), events, receipts: put.required })
+        Ok(Accepted { intake: self.clone(), events, single, receipts: put.required })
     }
 
     fn refuse(&self, outlet: usize, error: PutError) -> Refusal {
@@ -275,7 +282,7 @@ impl Accepted {
     where
         F: Future<Output = Result<(), PutError>>,
     {
-        let Self { intake, events, receipts } = self;
+        let Self { intake, events, single, receipts } = self;
         let waits: Vec<_> =
             receipts.iter().map(|(outlet, receipt)| (*outlet, wait(receipt))).collect();
         async move {
@@ -283,7 +290,7 @@ impl Accepted {
                 wait.await.map_err(|error| intake.refuse(outlet, error))?;
             }
             intake.counters().events_accepted.add(events);
-            intake.counters().batches_accepted.add(1);
+            intake.counters().calls_accepted[usize::from(single)].add(1);
             Ok(())
         }
     }

@@ -6,6 +6,7 @@ mod intake;
 mod json;
 mod lines;
 mod netcat;
+mod rpc;
 
 use std::pin::Pin;
 
@@ -31,5 +32,12 @@ pub trait Source: Send + Sync {
 }
 
 pub(crate) fn kinds() -> Vec<Kind<Box<dyn Source>>> {
-    vec![netcat::kind(), http::kind(), generate::sequence_kind(), generate::stress_kind()]
+    vec![
+        rpc::avro_kind(),
+        rpc::thrift_kind(),
+        netcat::kind(),
+        http::kind(),
+        generate::sequence_kind(),
+        generate::stress_kind(),
+    ]
 }

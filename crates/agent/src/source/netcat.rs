@@ -107,10 +107,7 @@ impl Netcat {
             if !share.grow_to(lines.pending() + read_bytes) {
                 read_bytes = READ_BYTES[0];
                 if !share.grow_to(lines.pending() + read_bytes) {
-                    let limit = intake.budget().limit;
-                    return Err(format!(
-                        "The agent is at its limit of {limit} buffered bytes (maxBufferedBytes)"
-                    ));
+                    return Err(intake.budget().exhausted());
                 }
             }
             let mut chunk = Vec::with_capacity(read_bytes);

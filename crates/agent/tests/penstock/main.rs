@@ -4,5 +4,6 @@ mod check;
 mod http;
 mod lifecycle;
 mod netcat;
+mod rpc;
 mod support;
 mod tools;
