@@ -32,6 +32,7 @@
 mod channel;
 mod cli;
 mod config;
+mod log;
 mod net;
 mod registry;
 mod run;

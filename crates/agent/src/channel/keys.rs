@@ -64,7 +64,7 @@ fn common(settings: &mut Settings, capacity: u64, default_batch: &'static str) -
         let problem = format!("is {batch}, above the channel's capacity of {capacity}");
         settings.error("transactionCapacity", problem, "lower it, or raise the capacity");
     }
-    let help = "How long a request waits for room before it is told to try again. A stream of lines waits without limit.";
+    let help = "How long a request waits for room before it is told to try again. With several channels, the longest applies. A stream of lines waits without limit.";
     let keep_alive = settings.key("keep-alive", help).or("3s");
     let help = "How long a sink may hold a batch without progress. Then the batch returns to the channel and the sink is replaced.";
     let lease_timeout = positive_time(settings, "leaseTimeout", help, "5min");
@@ -185,7 +185,7 @@ fn hybrid(settings: &mut Settings) -> ChannelSetup {
     options.spill_after = settings
         .key("spillAfter", "A batch that is not delivered within this time is copied to disk.")
         .or("1s");
-    options.drain = drain(settings);
+    options.drain = drain(settings, options.memory_capacity);
     settings.no_effect("capacity", "A hybrid holds `memoryCapacity` plus `overflowCapacity`.");
     for key in ["overflowTimeout", "overflowDeactivationThreshold"] {
         settings.no_effect(
@@ -215,7 +215,7 @@ impl crate::Value for Percent {
     }
 }
 
-fn drain(settings: &mut Settings) -> Drain {
+fn drain(settings: &mut Settings, memory_capacity: u64) -> Drain {
     let live_first = settings
         .key("drain", "`fifo` delivers the oldest first. `live-first` lets recent events overtake a backlog, and gives up order.")
         .one_of(&[("fifo", false), ("live-first", true)]);
@@ -226,6 +226,15 @@ fn drain(settings: &mut Settings) -> Drain {
         .key("backlogShare", "The share of takes that the disk gets while memory goes first. While the disk goes first, memory gets as many, up to half.")
         .or("20%");
     if live_first {
+        if threshold >= memory_capacity {
+            let problem =
+                format!("is {threshold}, which memory never exceeds, so it never goes first");
+            settings.warn(
+                "drainThreshold",
+                problem,
+                format!("set it below `memoryCapacity`, {memory_capacity}"),
+            );
+        }
         return Drain::LiveFirst { threshold, backlog_share };
     }
     for key in ["drainThreshold", "backlogShare"] {

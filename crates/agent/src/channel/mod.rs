@@ -174,6 +174,20 @@ fn check_directories(file: &FileOptions, settings: &mut Settings, others: &[Chan
         if let Some(found) = flume::find_file(dir) {
             settings.error(key, format!("holds Flume's file {}", found.display()), FLUME_BACKLOG);
         }
+        if dir.is_file() {
+            settings.error(
+                key,
+                format!("names {}, which is a file", dir.display()),
+                "name a directory",
+            );
+        } else if key == "dataDirs" && !dir.exists() && dir.to_string_lossy().contains(' ') {
+            let problem = format!("names one directory, `{}`", dir.display());
+            settings.warn(
+                key,
+                problem,
+                "put commas between directories; if that is its name, create it",
+            );
+        }
         let dir = identity(dir);
         let uses_it = |other: &&ChannelPlan| {
             other.file().is_some_and(|f| {

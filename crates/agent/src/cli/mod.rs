@@ -57,12 +57,10 @@ fn print(text: &str) -> Result<ExitCode, Failure> {
 /// Runs the `penstock` command line with these sources and sinks. Return its result from `main`.
 pub fn main(registry: &Registry) -> ExitCode {
     let command = Command::parse();
-    // A log on a full disk must not stop the agent. The program may have set up its own.
-    let _ = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .try_init();
+    if let Err(error) = crate::log::start() {
+        let _ = writeln!(std::io::stderr(), "error: cannot start the log's thread: {error}");
+        return ExitCode::FAILURE;
+    }
     let outcome = match &command {
         Command::Agent(args) => agent::run(args, registry),
         Command::Check(args) => check::run(args, registry),

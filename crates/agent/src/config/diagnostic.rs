@@ -93,12 +93,20 @@ impl Diagnostic {
 fn closest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     // No real name is this long, and the comparison takes time by the square.
     let given = given.chars().take(200).collect::<String>().to_lowercase();
-    let likeness = |name: &str| {
-        let name = name.to_lowercase();
-        let contained =
-            given.len() > 3 && (name.ends_with(&given) || given.ends_with(&format!(".{name}")));
-        strsim::normalized_damerau_levenshtein(&given, &name).max(if contained { 0.7 } else { 0.0 })
-    };
+    let likeness =
+        |name: &str| {
+            let name = name.to_lowercase();
+            let contained =
+                given.len() > 3 && (name.ends_with(&given) || given.ends_with(&format!(".{name}")));
+            let shared = given
+                .split_inclusive('.')
+                .zip(name.split_inclusive('.'))
+                .take_while(|(a, b)| a == b && a.ends_with('.'));
+            // A prefix that many keys share says nothing about which is meant.
+            let from: usize = shared.map(|(part, _)| part.len()).sum();
+            strsim::normalized_damerau_levenshtein(&given[from..], &name[from..])
+                .max(if contained { 0.7 } else { 0.0 })
+        };
     let scored =
         known.into_iter().map(|name| (likeness(name), name)).filter(|(score, _)| *score >= 0.5);
     scored.reduce(|best, next| if next.0 > best.0 { next } else { best }).map(|(_, name)| name)

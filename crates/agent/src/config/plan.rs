@@ -1,5 +1,6 @@
 //! Turns one agent's keys into what the runner needs, checking how the parts fit together.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::layout::Layout;
@@ -100,6 +101,9 @@ pub(super) fn source_keys(settings: &mut Settings) -> (Vec<String>, Vec<String>)
             "Those of its channels that are never waited for. What they miss is counted.",
         )
         .optional("none");
+    for key in ["selector.header", "selector.default", "selector.mapping.", "selector.policy"] {
+        settings.refuse(key, "This version has only the replicating selector.");
+    }
     for key in ["interceptors", "interceptors."] {
         settings.refuse(key, "This version has no interceptors.");
     }
@@ -109,6 +113,13 @@ pub(super) fn source_keys(settings: &mut Settings) -> (Vec<String>, Vec<String>)
 pub(super) fn sink_keys(settings: &mut Settings) -> String {
     settings.key("channel", "The one channel that it takes from.").required()
 }
+
+/// Short names in Flume that are no typing mistakes.
+#[rustfmt::skip]
+const FLUME_TYPES: [&str; 18] = [
+    "exec", "spooldir", "taildir", "syslogtcp", "syslogudp", "multiport_syslogtcp", "netcatudp", "jms",
+    "jdbc", "hdfs", "http", "hive", "hbase", "hbase2", "asynchbase", "irc", "morphline_solr", "elasticsearch",
+];
 
 /// Reads a component's type, and the keys of that type.
 fn configure<T>(settings: &mut Settings, what: &str, kinds: &[Kind<T>]) -> Option<T> {
@@ -120,8 +131,17 @@ fn configure<T>(settings: &mut Settings, what: &str, kinds: &[Kind<T>]) -> Optio
     if !name.is_empty() {
         let names: Vec<_> = kinds.iter().map(|kind| kind.name).collect();
         let all = format!("the {what} types are {}", names.join(", "));
-        let error = Diagnostic::error(format!("unknown {what} type `{name}`"));
-        settings.report("type", error.suggest(&name, names, all));
+        let is_flumes =
+            name.starts_with("org.apache.flume.") || FLUME_TYPES.contains(&&*name.to_lowercase());
+        let error = match is_flumes {
+            true => {
+                Diagnostic::error(format!("this version has no {what} of Flume's type `{name}`"))
+                    .help(all)
+            }
+            false => Diagnostic::error(format!("unknown {what} type `{name}`"))
+                .suggest(&name, names, all),
+        };
+        settings.report("type", error);
     }
     None
 }
@@ -217,9 +237,19 @@ pub(crate) fn plan(
     }
 
     let wiring = Wiring { agent: &agent, names: &keys.channels, channels: &channels };
-    let (mut sources, mut sinks) = (Vec::new(), Vec::new());
+    let (mut sources, mut sinks, mut ports) = (Vec::new(), Vec::new(), BTreeMap::new());
     for name in keys.sources {
         let mut settings = layout.component("sources", &name);
+        if let Some(port) = settings.text("port").filter(|port| *port != "0") {
+            let address = (settings.text("bind").unwrap_or("0.0.0.0").to_owned(), port.to_owned());
+            if let Some(other) = ports.insert(address, name.clone()) {
+                settings.error(
+                    "port",
+                    format!("is also the port of source {other}"),
+                    "give each source its own",
+                );
+            }
+        }
         sources.extend(wiring.source(name, &mut settings, registry));
         diagnostics.extend(settings.finish());
     }

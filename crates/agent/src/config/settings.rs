@@ -199,8 +199,10 @@ impl<'s> Key<'s> {
             // Java class names are accepted beside the words, and not advertised.
             let words =
                 choices.iter().filter(|(word, _)| !word.contains('.') || choices.len() == 1);
-            let expected =
-                || words.map(|(word, _)| format!("`{word}`")).collect::<Vec<_>>().join(" or ");
+            let expected = || {
+                words.map(|(word, _)| format!("`{word}`")).collect::<Vec<_>>().join(" or ")
+                    + "; this version has no other"
+            };
             chosen.map(|(_, value)| value.clone()).ok_or_else(expected)
         };
         let (default, fallback) = &choices[0];

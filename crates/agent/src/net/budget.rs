@@ -29,6 +29,12 @@ impl Budget {
         format!("the agent is at its limit of {} buffered bytes (maxBufferedBytes)", self.limit)
     }
 
+    /// Whether buffers may be larger than they must be. A stream that waits for a full channel
+    /// keeps its buffer, and must leave enough for the sources of other channels.
+    pub(crate) fn is_plentiful(&self) -> bool {
+        (self.units.available_permits() * UNIT) as u64 >= self.limit / 4 * 3
+    }
+
     pub(crate) fn nothing(&self) -> Held {
         Held { units: Arc::clone(&self.units), permit: None }
     }
@@ -41,6 +47,12 @@ impl Budget {
 }
 
 impl Held {
+    pub(crate) fn shrink_to(&mut self, bytes: usize) {
+        if let Some(permit) = &mut self.permit {
+            drop(permit.split(permit.num_permits().saturating_sub(bytes.div_ceil(UNIT))));
+        }
+    }
+
     /// Raises the share to `bytes`, if that much is free now.
     pub(crate) fn grow_to(&mut self, bytes: usize) -> bool {
         let held = self.permit.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);

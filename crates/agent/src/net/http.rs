@@ -2,6 +2,8 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -20,7 +22,7 @@ pub(crate) type Response = hyper::Response<Full<Bytes>>;
 
 /// How long a connection may be idle, or stall within a request.
 pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// The largest request head, which is also each connection's read buffer.
+/// A connection's read buffer stops growing past this, which bounds a request's head.
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
 pub(crate) fn response(
@@ -61,9 +63,17 @@ pub(crate) async fn serve<F: Future<Output = Response>>(
     stop: CancellationToken,
     answer: impl Fn(Request) -> F,
 ) {
+    // The kernel then ends a connection whose client has stopped reading.
+    let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, IDLE_TIMEOUT.as_millis() as u32);
+    let answering = AtomicBool::new(false);
     let service = service_fn(|request| {
+        answering.store(true, Relaxed);
         let response = answer(request);
-        async { Ok::<_, Infallible>(response.await) }
+        async {
+            let response = response.await;
+            answering.store(false, Relaxed);
+            Ok::<_, Infallible>(response)
+        }
     });
     let mut builder = http1::Builder::new();
     builder
@@ -76,8 +86,15 @@ pub(crate) async fn serve<F: Future<Output = Response>>(
         let mut connection = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
         if stop.run_until_cancelled(connection.as_mut()).await.is_none() {
             connection.as_mut().graceful_shutdown();
-            // A request under way is answered well within this; one that never arrives is not awaited.
-            let _ = tokio::time::timeout(Duration::from_secs(5), connection).await;
+            // A request under way is answered however slow the disk; one yet to arrive is not awaited.
+            loop {
+                let was_answering = answering.load(Relaxed);
+                let ended =
+                    tokio::time::timeout(Duration::from_secs(1), connection.as_mut()).await.is_ok();
+                if ended || !(was_answering || answering.load(Relaxed)) {
+                    break;
+                }
+            }
             return;
         }
     }

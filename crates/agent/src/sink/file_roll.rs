@@ -45,7 +45,11 @@ pub(super) fn kind() -> Kind<SinkSetup> {
         with its first event and never overwritten. After a kill, the next start cuts off an unfinished last line, on \
         file systems with extended attributes.";
     Kind::new("file_roll", summary, |settings| {
-        let directory = settings.key("sink.directory", "Where the files go. It is created if it is missing.").required();
+        let directory: PathBuf = settings.key("sink.directory", "Where the files go. It is created if it is missing.").required();
+        if let Some(file) = directory.ancestors().find(|path| path.is_file()) {
+            let problem = format!("cannot be a directory while {} is a file", file.display());
+            settings.warn("sink.directory", problem, "until it can, events wait in the channel");
+        }
         let Interval(interval) = settings.key("sink.rollInterval", "How long a file is written to. With 0, there is one file for each start.").or("30s");
         let batch_size = settings.key("sink.batchSize", "The most events that share one sync.").batch_size(100);
         settings.key("sink.serializer", "The body alone; headers are not written.").one_of(&[

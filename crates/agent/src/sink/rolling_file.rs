@@ -55,6 +55,8 @@ impl OutputFile {
 
     /// Appends and syncs, or else leaves the file as it was.
     pub(super) fn append(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
+        // Someone may have cut the file, as logrotate's copytruncate does.
+        self.length = self.file.metadata().map_or(self.length, |metadata| metadata.len());
         let written = self.file.write_all_at(bytes, self.length);
         let synced = written.is_ok().then(|| self.sync());
         self.sound = !matches!(synced, Some(Err(_)));

@@ -47,6 +47,7 @@ impl Logger {
 impl Sink for Logger {
     fn send(&mut self, delivery: Delivery) -> anyhow::Result<()> {
         delivery.events().for_each(|event| tracing::info!("{}", self.describe(event)));
+        crate::log::wait_until_written();
         delivery.delivered();
         Ok(())
     }

@@ -8,7 +8,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tx::{Batch, Channel, FanOut, PutError, Receipt, Size};
 
-use crate::net::{Address, Budget, Listener};
+use crate::net::{Address, Budget, Held, Listener};
 use crate::run::Counter;
 use crate::text::Throttle;
 
@@ -174,8 +174,12 @@ impl Intake {
 
     async fn keep_alive(&self) {
         let required = self.0.outlets.iter().filter(|outlet| outlet.required);
-        tokio::time::sleep(required.map(|outlet| outlet.keep_alive).max().unwrap_or_default())
-            .await;
+        let keep_alive = required.map(|outlet| outlet.keep_alive).max().unwrap_or_default();
+        let stopped = async {
+            self.stopping().await;
+            tokio::time::sleep(WAIT_AT_STOP).await;
+        };
+        let _ = tokio::time::timeout(keep_alive, stopped).await;
     }
 
     async fn fan_out(
@@ -230,6 +234,21 @@ impl Intake {
         &self.0.clients.budget
     }
 
+    /// Waits for a connection's first share of the budget.
+    pub(crate) async fn hold_buffer(&self, bytes: usize) -> Held {
+        let mut hold = std::pin::pin!(self.budget().hold(bytes));
+        loop {
+            if let Ok(held) = tokio::time::timeout(LONG_WAIT, &mut hold).await {
+                return held;
+            }
+            self.0.input_trouble.warn(format_args!(
+                "source {}: input waits, as {}",
+                self.name(),
+                self.budget().exhausted()
+            ));
+        }
+    }
+
     pub(crate) fn stop_token(&self) -> &CancellationToken {
         &self.0.stop
     }
@@ -263,6 +282,8 @@ impl Intake {
     }
 }
 
+/// Once the agent is stopping, a batch waits no longer than this for room.
+const WAIT_AT_STOP: Duration = Duration::from_secs(3);
 /// A wait for room is logged after this long.
 const LONG_WAIT: Duration = Duration::from_secs(10);
 

@@ -4,6 +4,8 @@
 use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -42,7 +44,7 @@ pub(super) fn kind() -> Kind<Box<dyn Source>> {
                 .count(512)
                 .try_into()
                 .unwrap_or(usize::MAX),
-            acknowledge: settings.key("ack-every-event", "Whether to answer `OK`. Failures are always answered.").or("true"),
+            acknowledge: settings.key("ack-every-event", "Whether to answer `OK`. Failures are always answered. Turn it off for a client that never reads: closing with replies unread resets the connection, which loses the end of its input.").or("true"),
             charset: settings
                 .key("encoding", "The connection's character set, from which bodies become UTF-8. With `utf-8`, bytes pass unchanged.")
                 .or("utf-8"),
@@ -67,18 +69,24 @@ fn failed(reason: &str) -> String {
 /// Some lines, and the reason that they failed, if they do.
 type Pending = (usize, Pin<Box<dyn Future<Output = Result<(), String>> + Send>>);
 
+const RESET: &str = "The client reset the connection, so the end of its input may be missing; \
+    a client that does not read its replies needs ack-every-event = false";
+const STOPPING: &str = "The agent is stopping; this line and those after it are not stored";
+
 impl Netcat {
     async fn serve(self, mut stream: TcpStream, intake: Intake) {
         let (input, output) = stream.split();
         let (sender, receiver) = mpsc::channel(BATCHES_IN_FLIGHT);
+        // A reset is reported once, to the read or to the write, whichever comes first.
+        let reset = AtomicBool::new(false);
         let reading = async {
             let sender = sender;
-            if let Err(reason) = self.read(input, &intake, &sender).await {
+            if let Err(reason) = self.read(input, &intake, &sender, &reset).await {
                 intake.report_bad_input(format_args!("closed a connection: {reason}"));
                 let _ = sender.send((1, Box::pin(async { Err(reason) }))).await;
             }
         };
-        let ((), wrote) = tokio::join!(reading, self.answer(output, receiver, &intake));
+        let ((), wrote) = tokio::join!(reading, self.answer(output, receiver, &intake, &reset));
         if wrote || !intake.stop_token().is_cancelled() {
             close_gently(stream).await;
         }
@@ -89,41 +97,53 @@ impl Netcat {
         input: ReadHalf<'_>,
         intake: &Intake,
         pending: &mpsc::Sender<Pending>,
+        reset: &AtomicBool,
     ) -> Result<(), String> {
+        let [least, most] = READ_BYTES;
         let mut lines = Lines::new(self.charset, self.max_chars, intake.max_batch());
         let mut held: Option<Held> = None;
-        let mut read_bytes = READ_BYTES[0];
+        let mut read_bytes = least;
         loop {
             let ready = async {
-                input.readable().await.ok()?;
-                Some(match held.take() {
+                // A failure shows in the read.
+                let _ = input.readable().await;
+                match held.take() {
                     Some(held) => held,
-                    None => intake.budget().hold(2 * READ_BYTES[0]).await,
-                })
+                    None => intake.hold_buffer(2 * least).await,
+                }
             };
-            let Some(Some(mut share)) = intake.stop_token().run_until_cancelled(ready).await else {
-                return Ok(());
+            let Some(mut share) = intake.stop_token().run_until_cancelled(ready).await else {
+                let unread =
+                    lines.pending() > 0 || input.try_read(&mut [0]).is_ok_and(|read| read > 0);
+                return if unread { Err(STOPPING.to_owned()) } else { Ok(()) };
             };
+            if !intake.budget().is_plentiful() {
+                read_bytes = least;
+            }
             if !share.grow_to(lines.pending() + read_bytes) {
-                read_bytes = READ_BYTES[0];
-                if !share.grow_to(lines.pending() + read_bytes) {
-                    return Err(intake.budget().exhausted());
-                }
+                return Err(intake.budget().exhausted());
             }
+            // An unfinished line keeps room for its next read: it cannot wait while it holds any.
+            let needed =
+                |bytes: usize, unfinished: bool| bytes + if unfinished { least } else { 0 };
             let mut chunk = Vec::with_capacity(read_bytes);
-            let read = match input.try_read_buf(&mut chunk) {
-                Ok(read) => Some(read),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => None,
-                // After a reset, an unfinished line is a fragment.
-                Err(_) => return Ok(()),
-            };
-            if let Some(read) = read {
-                read_bytes = (2 * read).clamp(READ_BYTES[0], READ_BYTES[1]);
-                lines.feed(chunk);
-                if !put_lines(&mut lines, intake, pending).await? || read == 0 {
-                    return Ok(());
+            match input.try_read_buf(&mut chunk) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Ok(read) if read > 0 || !reset.load(Relaxed) => {
+                    read_bytes = (2 * read).clamp(least, most);
+                    let unfinished = !chunk.ends_with(b"\n");
+                    chunk.shrink_to_fit();
+                    lines.feed(chunk);
+                    share.shrink_to(needed(lines.pending(), unfinished));
+                    put_lines(&mut lines, intake, pending).await?;
+                    if read == 0 {
+                        return Ok(());
+                    }
                 }
+                // An unfinished line is then a fragment.
+                _ => return Err(RESET.to_owned()),
             }
+            share.shrink_to(needed(lines.pending(), true));
             held = Some(share).filter(|_| lines.pending() > 0);
             // Readiness alone never yields, and a fast sender must not starve the others.
             tokio::task::yield_now().await;
@@ -137,11 +157,12 @@ impl Netcat {
         mut output: WriteHalf<'_>,
         mut pending: mpsc::Receiver<Pending>,
         intake: &Intake,
+        reset: &AtomicBool,
     ) -> bool {
         let mut owed: VecDeque<(String, usize)> = VecDeque::new();
         let mut unsent: VecDeque<u8> = VecDeque::new();
         let mut awaited: Option<Pending> = None;
-        let (mut open, mut connected, mut wrote) = (true, true, false);
+        let (mut open, mut wrote) = (true, false);
         loop {
             while let Some((reply, count)) = owed.front_mut().filter(|_| unsent.len() < REPLY_BYTES)
             {
@@ -166,12 +187,15 @@ impl Netcat {
                 biased;
                 written = output.write(unsent.as_slices().0), if !unsent.is_empty() => match written {
                     Ok(written) => wrote |= unsent.drain(..written).len() > 0,
-                    // What the client sent before it left is still stored.
-                    Err(_) => (connected, unsent, owed) = Default::default(),
+                    // The whole lines that have arrived are still stored.
+                    Err(_) => {
+                        reset.store(true, Relaxed);
+                        (unsent, owed) = Default::default();
+                    }
                 },
                 resolved = resolved, if open && owed.len() < MAX_OWED_RUNS => match resolved {
                     None => open = false,
-                    Some((count, outcome)) if connected && (self.acknowledge || outcome.is_err()) => {
+                    Some((count, outcome)) if !reset.load(Relaxed) && (self.acknowledge || outcome.is_err()) => {
                         let reply = outcome.map_or_else(|reason| failed(&reason), |()| "OK\n".to_owned());
                         match owed.back_mut().filter(|(last, _)| *last == reply) {
                             Some((_, last)) => *last += count,
@@ -192,21 +216,20 @@ async fn stalled_at_stop(intake: &Intake) {
     tokio::time::sleep(std::time::Duration::from_secs(2)).await;
 }
 
-/// Puts every whole line. Returns whether to read on.
 async fn put_lines(
     lines: &mut Lines,
     intake: &Intake,
     pending: &mpsc::Sender<Pending>,
-) -> Result<bool, String> {
+) -> Result<(), String> {
     while let Some(batch) = lines.next_batch()? {
         let count = batch.len();
         let accepted = intake.put(batch).await.map(|accepted| accepted.acknowledged());
-        let given_up = accepted.is_err() && intake.stop_token().is_cancelled();
+        if accepted.is_err() && intake.stop_token().is_cancelled() {
+            return Err(STOPPING.to_owned());
+        }
         let outcome = async { accepted?.await };
         let outcome = async { outcome.await.map_err(|refusal: Refusal| refusal.to_string()) };
-        if pending.send((count, Box::pin(outcome))).await.is_err() || given_up {
-            return Ok(false);
-        }
+        pending.send((count, Box::pin(outcome))).await.map_err(|_| STOPPING.to_owned())?;
     }
-    Ok(true)
+    Ok(())
 }

@@ -107,7 +107,7 @@ impl Reader<'_> {
                 }
                 self.held = None;
                 let readable = input.readable().await.is_ok();
-                self.held = Some(intake.budget().hold(READ_BYTES).await);
+                self.held = Some(intake.hold_buffer(READ_BYTES).await);
                 anyhow::Ok(readable)
             };
             if intake.stop_token().run_until_cancelled(ready).await.transpose()? != Some(true) {

@@ -89,6 +89,9 @@ fn every_problem_is_listed_at_once_with_its_line_and_a_suggestion() {
 #[case("a.channels.c.dataDirs = C:\\users", "four hex digits")]
 #[case("a.channels.c.encryption.activeKey = k", "cannot encrypt")]
 #[case("a.sources.json.ssl = true", "no TLS")]
+#[case("a.sources.json.type = TAILDIR", "no source of Flume's type `TAILDIR`")]
+#[case("a.sources.json.port = 4000\na.sources.lines.port = 4000", "also the port of source lines")]
+#[case("a.channels.c.dataDirs = a.conf", "which is a file")]
 #[case("a.sources.lines.interceptors = i", "no interceptors")]
 #[case("a.sources.lines.selector.optional = d", "not one of this source's channels")]
 #[case(
@@ -105,6 +108,11 @@ fn a_bad_value_is_an_error(#[case] changes: &str, #[case] expected: &str) {
 #[case("a.channels.c.colour = red", "unknown key `a.channels.c.colour`")]
 #[case("b.channels.c.capacity = 5", "belongs to no agent")]
 #[case("a.channels.d.type = memory", "`d` is not listed in `a.channels`")]
+#[case("a.channels.c.dataDirs = d1 d2", "put commas between")]
+#[case(
+    "a.channels.c.type = hybrid\na.channels.c.drain = live-first\na.channels.c.memoryCapacity = 500",
+    "never goes first"
+)]
 #[case("a.channels.c.capacity = 0", "its default of 1000000 applies")]
 #[case("a.channels.c.maxFileSize = 1MiB", "cannot hold the largest permitted event")]
 #[case(

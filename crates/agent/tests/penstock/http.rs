@@ -99,3 +99,16 @@ fn clients_that_stall_do_not_hold_up_a_stop() {
     assert_eq!(agent.stop().0, 0);
     assert_eq!(site.run("channel dump -f a.conf").out, "");
 }
+
+#[test]
+fn a_request_that_waits_for_room_is_answered_at_a_stop() {
+    let site = Site::new("a.channels.c.capacity = 1\na.channels.c.keep-alive = 1h");
+    let agent = site.start();
+    assert_eq!(agent.post(events(1)).0, 200);
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| agent.post(events(1)).0);
+        agent.wait_for_metric("SOURCE.json", "EventReceivedCount", 2);
+        agent.signal(rustix::process::Signal::TERM);
+        assert_eq!(waiting.join().unwrap(), 503);
+    });
+}

@@ -203,3 +203,30 @@ fn metrics_have_flumes_shape() {
     let status = |start| agent.request("monitoring", start, "", "").0;
     assert_eq!(["GET /METRICS", "GET /", "GET /x", "OPTIONS /"].map(status), [200, 200, 404, 403]);
 }
+
+#[test]
+fn a_log_that_nobody_reads_does_not_hold_up_a_stop() {
+    let site = Site::new(
+        "a.shutdownTimeout = 5s\na.sinks = k\na.sinks.k.type = logger\na.sinks.k.channel = c\na.sinks.k.maxBytesToLog = 1KiB",
+    );
+    // The shell holds the pipe open, and nothing ever reads it.
+    site.write("events", "{\"body\": \"x\"}\n".repeat(5000));
+    assert_eq!(site.run("channel load -f a.conf events").status, 0);
+    let agent = site.spawn("mkfifo pipe && exec 2<>pipe");
+    let depth = || site.run("channel dump -f a.conf").out.lines().count();
+    wait_for("the sink to start", || (depth() < 5000).then_some(()));
+    assert_eq!(agent.stop().0, 0);
+    assert!(depth() > 4000, "events that were not written count as delivered");
+}
+
+#[test]
+fn a_file_that_was_cut_under_the_sink_gets_no_hole() {
+    let site = Site::new(&format!("{FILE_SINK}a.sinks.k.sink.rollInterval = 0"));
+    let agent = site.start();
+    agent.send_lines("before\n");
+    agent.wait_for_metric("SINK.k", "EventDrainSuccessCount", 1);
+    std::fs::write(&site.files("out/logs")[0].0, "").unwrap();
+    agent.send_lines("after\n");
+    agent.wait_for_metric("SINK.k", "EventDrainSuccessCount", 2);
+    assert_eq!(site.output(), b"after\n");
+}

@@ -104,3 +104,57 @@ fn connections_and_buffered_bytes_are_capped_for_all_sources_together() {
     assert_eq!(agent.post(" ".repeat(600 << 10)).0, 413);
     agent.send_lines("still served\n");
 }
+
+#[test]
+fn a_reset_never_turns_half_a_line_into_an_event() {
+    let site = Site::new("a.channels.c.capacity = 5000000");
+    let agent = site.start();
+    for round in 1..=10 {
+        let mut stream = agent.connect("lines");
+        stream.write_all(b"whole\n").unwrap();
+        // Closing with a reply unread is a reset.
+        stream.peek(&mut [0]).unwrap();
+        stream.write_all(format!("{}half", "whole\n".repeat(round * 3000)).as_bytes()).unwrap();
+        drop(stream);
+        agent.wait_for_metric("SOURCE.lines", "EventReadFail", round as u64);
+    }
+    assert_has(&agent.stop().1, &["needs ack-every-event = false"]);
+    assert!(site.run("channel dump -f a.conf").out.lines().all(|line| line.contains("\"whole\"")));
+}
+
+#[test]
+fn idle_and_waiting_clients_hold_only_what_they_have_buffered() {
+    let site = Site::new(
+        "a.maxBufferedBytes = 1MiB\na.sources.lines.max-line-length = 999999\na.channels.c.capacity = 12
+         a.channels = c other\na.channels.other.type = memory\na.sources.json.channels = other",
+    );
+    let agent = site.start();
+    let connect = |input: &[u8]| {
+        let mut stream = agent.connect("lines");
+        stream.write_all(input).unwrap();
+        stream
+    };
+    let answered =
+        |mut stream: std::net::TcpStream| stream.read_exact(&mut [0; 3]).map(|()| stream).unwrap();
+    let _idle =
+        [(); 12].map(|()| answered(connect(format!("{}\ny", "x".repeat(200_000)).as_bytes())));
+    let _waiting = [(); 40].map(|()| connect(b"the channel is full\n"));
+    agent.wait_for_metric("SOURCE.lines", "EventReceivedCount", 52);
+    assert_eq!(agent.post(r#"[{"body": "x"}]"#).0, 200);
+}
+
+#[test]
+fn a_stop_says_which_lines_it_did_not_store() {
+    let site = Site::new(
+        "a.channels.c.capacity = 1\na.channels.c.keep-alive = 0\na.sources.lines.ack-every-event = false",
+    );
+    let agent = site.start();
+    let mut stream = agent.connect("lines");
+    stream.write_all(b"stored\nnot\nnor this\n").unwrap();
+    agent.wait_for_metric("SOURCE.lines", "EventReceivedCount", 2);
+    assert_has(&agent.stop().1, &["are not stored"]);
+    assert_eq!(
+        std::io::read_to_string(stream).unwrap(),
+        "FAILED: The agent is stopping; this line and those after it are not stored\n"
+    );
+}

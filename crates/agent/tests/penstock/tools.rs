@@ -63,7 +63,7 @@ fn a_bad_line_loads_nothing_and_a_full_channel_says_where_to_resume() {
     site.write("events", lines(0..30));
     assert_has(
         &site.run("channel load -f a.conf events").err,
-        &["only the first 20 events were loaded: line 21: the channel is full"],
+        &["only the first 25 events were loaded: line 26: the channel is full"],
     );
 }
 
@@ -115,6 +115,7 @@ fn damage_is_found_and_repaired_only_with_apply() {
         &site.run("channel repair -f a.conf").out,
         &["-> count them as lost", "nothing was changed"],
     );
+    assert_eq!(site.run("channel dump -f a.conf").status, 1);
     assert!(stored(&site) == before);
 
     assert_eq!(tool(&site, "repair --apply").1["lost"], 60);
@@ -152,7 +153,8 @@ fn an_absent_directory_stops_the_agent_until_it_is_back_or_given_up() {
     assert_eq!(dump(&site), lines(0..200));
 
     std::fs::remove_dir_all(site.path("data")).unwrap();
-    assert_eq!(tool(&site, "repair --apply").1["lost"], 200);
+    assert_has(&tool(&site, "repair --apply").1.to_string(), &["--give-up-directory"]);
+    assert_eq!(tool(&site, "repair --apply --give-up-directory").1["lost"], 200);
     site.start().send_lines("it runs again\n");
 }
 
@@ -175,4 +177,14 @@ fn dropping_frees_space_is_counted_and_can_be_undone_from_its_copy() {
     );
     assert_eq!(tool(&site, "load saved").0, 0);
     assert_eq!(dump(&site), lines((165..200).chain(0..165)));
+}
+
+#[test]
+fn writers_refuse_a_mistyped_checkpoint_directory() {
+    let site = loaded();
+    for writer in ["load events", "drop --oldest 100 --apply"] {
+        let refused = site.run(&format!("channel {writer} --checkpoint-dir typo --data-dirs data"));
+        assert_has(&refused.err, &["typo/queue.checkpoint is missing"]);
+    }
+    assert!(!site.path("typo").exists());
 }

@@ -83,9 +83,8 @@ fn discard(
         *dropped += take.len() as u64;
         bar.set_position(*dropped);
         // A checkpoint that cannot be written does not stop files from being freed.
-        if let Err(error) = tools::drop_events(channel, take) {
-            tracing::debug!("{error}");
-        }
+        // If that lasts, closing reports it.
+        let _ = tools::drop_events(channel, take);
     }
     Ok(())
 }
@@ -94,6 +93,10 @@ pub(super) fn run(args: &Args, registry: &Registry) -> anyhow::Result<()> {
     let mut options = args.target.options(registry)?;
     options.max_batch_events = options.max_batch_events.max(10_000);
     let mut inspection = target::inspect_whole(&options)?;
+    target::ensure_checkpoint(&inspection)?;
+    if let Some(taken) = args.save.as_ref().filter(|path| path.exists()) {
+        anyhow::bail!("{} exists already, and is never overwritten", taken.display());
+    }
     let channel = args.apply.then(|| target::open(&options)).transpose()?;
     if channel.is_some() {
         // Planned under the lock, so that the plan is what happens.
@@ -129,7 +132,7 @@ pub(super) fn run(args: &Args, registry: &Registry) -> anyhow::Result<()> {
     args.target.report(
         &json,
         [format!(
-            "dropped {dropped} events{span}; {} freed; {} wait",
+            "dropped {dropped} events{span}; {} freed, besides files kept for reuse; {} wait",
             text::bytes(freed),
             stats.depth
         )],

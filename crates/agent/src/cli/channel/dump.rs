@@ -1,6 +1,7 @@
 //! `penstock channel dump`, and the JSON line for an event.
 
 use std::io::{self, BufWriter, Write};
+use std::process::ExitCode;
 
 use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -38,12 +39,13 @@ pub(super) fn write_line(out: &mut impl Write, event: Event<'_>) -> io::Result<(
     out.write_all(b"}\n")
 }
 
-pub(super) fn run(args: &Args, registry: &Registry) -> anyhow::Result<()> {
+pub(super) fn run(args: &Args, registry: &Registry) -> anyhow::Result<ExitCode> {
     let inspection = target::inspect_whole(&args.target.options(registry)?)?;
     for notice in inspection.notices.iter().filter(|notice| !matches!(notice, Notice::TornTail(_)))
     {
         tracing::warn!("{notice}");
     }
+    let mut incomplete = inspection.notices.iter().any(|notice| matches!(notice, Notice::Lost(_)));
     let mut out = BufWriter::with_capacity(256 << 10, io::stdout().lock());
     let mut left = args.limit.unwrap_or(usize::MAX);
     let dumped = super::scan(&inspection, false, |found| {
@@ -56,7 +58,10 @@ pub(super) fn run(args: &Args, registry: &Registry) -> anyhow::Result<()> {
                     .context(UNWRITABLE)?;
                 left = left.saturating_sub(batch.len());
             }
-            Found::Damage(loss) if loss.events > 0 => tracing::warn!("{loss}"),
+            Found::Damage(loss) if loss.events > 0 => {
+                incomplete = true;
+                tracing::warn!("{loss}");
+            }
             _ => {}
         }
         Ok(left > 0)
@@ -72,6 +77,7 @@ pub(super) fn run(args: &Args, registry: &Registry) -> anyhow::Result<()> {
         }
         outcome => outcome,
     }
+    .map(|()| u8::from(incomplete).into())
 }
 
 const UNWRITABLE: &str = "cannot write the output";

@@ -17,6 +17,9 @@ pub(crate) struct RepairArgs {
     /// Carry out the plan
     #[arg(long)]
     apply: bool,
+    /// Count all that was in a missing data directory as lost, even if it comes back later
+    #[arg(long)]
+    give_up_directory: bool,
 }
 
 struct Finding {
@@ -142,7 +145,7 @@ pub(super) fn verify(target: &Target, registry: &Registry) -> anyhow::Result<Exi
 }
 
 pub(super) fn repair(
-    RepairArgs { target, apply }: &RepairArgs,
+    RepairArgs { target, apply, give_up_directory }: &RepairArgs,
     registry: &Registry,
 ) -> anyhow::Result<()> {
     let options = target.options(registry)?;
@@ -150,7 +153,11 @@ pub(super) fn repair(
     let (mut plan, mut waiting) = examine(&options, &inspection)?;
     plan.retain(|finding| finding.remedy.is_some());
     if let Some(error) = &inspection.missing_directory {
-        let remedy = Some("give up that directory for good");
+        anyhow::ensure!(
+            !apply || *give_up_directory,
+            "{error}, or if it is gone for good, add --give-up-directory"
+        );
+        let remedy = Some("give it up for good, which also needs --give-up-directory");
         plan.insert(
             0,
             Finding {

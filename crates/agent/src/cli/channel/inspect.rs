@@ -68,9 +68,11 @@ pub(super) fn run(target: &Target, registry: &Registry) -> anyhow::Result<()> {
             Role::Waiting(events) => {
                 ("waiting", events, format!("holds {events} events that are not delivered yet"))
             }
-            Role::Active => ("active", 0, "all delivered; new events are written to it".to_owned()),
+            Role::Active => {
+                ("active", 0, "nothing in it waits; new events are written to it".to_owned())
+            }
             Role::Drained => {
-                ("drained", 0, "all delivered; released at the next checkpoint".to_owned())
+                ("drained", 0, "nothing in it waits; released at the next checkpoint".to_owned())
             }
             Role::Spare => {
                 ("spare", 0, "empty; kept so that a full disk cannot stop the next roll".to_owned())

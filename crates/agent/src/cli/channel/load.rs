@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::{Deserializer, MapAccess, Visitor};
+use tx::tools::Inspection;
 use tx::{Batch, BatchBuilder, Channel, Size};
 
 use super::target::{self, Target};
@@ -82,14 +83,14 @@ fn parse(line: &[u8], limit: Size) -> anyhow::Result<Batch> {
     Ok(event.finish())
 }
 
-/// Gives `put` batches within the limit, each with the number of its first line.
+/// Gives `put` batches within the limit, each with the numbers of its lines.
 fn read_batches(
     input: impl Read,
     limit: Size,
-    mut put: impl FnMut(Batch, u64) -> anyhow::Result<()>,
+    mut put: impl FnMut(Batch, Vec<u64>) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let (mut input, mut line) = (BufReader::with_capacity(256 << 10, input), Vec::new());
-    let (mut batch, mut first) = (BatchBuilder::default(), 0);
+    let (mut batch, mut numbers) = (BatchBuilder::default(), Vec::new());
     let full = limit.min(Size { events: usize::MAX, bytes: BATCH_BYTES });
     for number in 1.. {
         line.clear();
@@ -107,12 +108,10 @@ fn read_batches(
         // All before a bad line is put, so that a load can be resumed at that line.
         let joins = matches!(&event, Ok(Some(event)) if (batch.size() + event.size()).fits(full));
         if !joins && batch.size().events > 0 {
-            put(std::mem::take(&mut batch).finish(), first)?;
+            put(std::mem::take(&mut batch).finish(), std::mem::take(&mut numbers))?;
         }
         let Some(event) = event.with_context(|| format!("line {number}"))? else { break };
-        if batch.size().events == 0 {
-            first = number;
-        }
+        numbers.push(number);
         batch.push_batch(&event);
     }
     Ok(())
@@ -139,12 +138,21 @@ pub(super) fn run(args: &Args, registry: &Registry) -> anyhow::Result<()> {
             Box::new(bar.wrap_read(open()?))
         }
     };
+    match Inspection::take(&options).map_err(target::explain)? {
+        Some(inspection) => target::ensure_checkpoint(&inspection)?,
+        None => tracing::warn!("creating a new channel in {}", options.data_dirs[0].display()),
+    }
     let channel = target::open(&options)?;
-    let mut loaded = 0;
-    let outcome = read_batches(input, limit, |batch, first_line| {
-        let events = batch.len();
-        channel.put(batch, KEEP_ALIVE).with_context(|| format!("line {first_line}"))?;
-        loaded += events;
+    let (mut loaded, mut room) = (0, options.capacity.saturating_sub(channel.stats().depth));
+    let outcome = read_batches(input, limit, |mut batch, lines| {
+        while !batch.is_empty() {
+            let line = lines[lines.len() - batch.len()];
+            let part = batch.split_to(Size::events(room.max(1).try_into().unwrap_or(usize::MAX)));
+            let (events, wait) =
+                (part.len() as u64, if room > 0 { KEEP_ALIVE } else { Duration::ZERO });
+            channel.put(part, wait).with_context(|| format!("line {line}"))?;
+            (loaded, room) = (loaded + events, room.saturating_sub(events));
+        }
         Ok(())
     });
     let (depth, closed) = (channel.stats().depth, channel.close());

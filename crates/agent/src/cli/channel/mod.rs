@@ -23,7 +23,7 @@ pub(super) enum Verb {
     Inspect(Target),
     /// Read every frame. Exits 0 if clean, 1 if damaged, 2 if it could not run
     Verify(Target),
-    /// Print the waiting events as JSON lines. Changes nothing
+    /// Print the waiting events as JSON lines. Changes nothing; exits 1 if damage left any out
     Dump(dump::Args),
     /// Put JSON lines, as `dump` prints them, into a stopped channel
     Load(load::Args),
@@ -38,7 +38,7 @@ pub(super) fn run(verb: &Verb, registry: &Registry) -> Result<ExitCode, Failure>
     let outcome = match verb {
         Verb::Inspect(target) => inspect::run(target, registry).map(done),
         Verb::Verify(target) => health::verify(target, registry),
-        Verb::Dump(args) => dump::run(args, registry).map(done),
+        Verb::Dump(args) => dump::run(args, registry),
         Verb::Load(args) => load::run(args, registry).map(done),
         Verb::Repair(args) => health::repair(args, registry).map(done),
         Verb::Drop(args) => drop::run(args, registry).map(done),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail};
 use tx::tools::Inspection;
-use tx::{FileChannel, FileOptions, StorageError};
+use tx::{FileChannel, FileOptions, Notice, StorageError};
 
 use crate::Registry;
 use crate::channel::{self, ChannelPlan, flume};
@@ -111,6 +111,18 @@ pub(super) fn inspect(options: &FileOptions) -> anyhow::Result<Inspection> {
 pub(super) fn inspect_whole(options: &FileOptions) -> anyhow::Result<Inspection> {
     let inspection = inspect(options)?;
     inspection.missing_directory.clone().map_or(Ok(inspection), |error| Err(explain(error)))
+}
+
+/// Writing under a mistyped checkpoint directory would put the work in a second checkpoint, of
+/// which the agent never learns.
+pub(super) fn ensure_checkpoint(inspection: &Inspection) -> anyhow::Result<()> {
+    match inspection.notices.iter().find(|notice| matches!(notice, Notice::Replaying { .. })) {
+        Some(Notice::Replaying { checkpoint, .. }) => bail!(
+            "{} is missing or unreadable; correct the directory, or run `penstock channel repair` first",
+            checkpoint.display()
+        ),
+        _ => Ok(()),
+    }
 }
 
 pub(super) fn open(options: &FileOptions) -> anyhow::Result<FileChannel> {
