@@ -145,6 +145,12 @@ impl Site {
 
     /// Starts the agent from a shell that has run this command.
     pub(crate) fn start_after(&self, prelude: &str) -> Agent {
+        let agent = self.spawn(prelude);
+        agent.wait_for_log(": started");
+        agent
+    }
+
+    pub(crate) fn spawn(&self, prelude: &str) -> Agent {
         let monitoring = "-Dflume.monitoring.type=http -Dflume.monitoring.port=0 -Dflume.monitoring.bind=127.0.0.1";
         let mut command = self.command(prelude, &format!("agent -f a.conf {monitoring}"));
         let mut child = command.stderr(Stdio::piped()).spawn().expect("penstock runs");
@@ -156,9 +162,7 @@ impl Site {
                 *copy.lock().expect("no panic") += &(line + "\n");
             }
         });
-        let agent = Agent { child, log, reader: Some(reader) };
-        agent.wait_for_log(": started");
-        agent
+        Agent { child, log, reader: Some(reader) }
     }
 }
 
