@@ -4,6 +4,8 @@ mod agent;
 mod ci;
 mod faults;
 
+use std::process::ExitCode;
+
 use clap::Parser;
 
 #[derive(Debug, Parser)]
@@ -15,9 +17,13 @@ enum Task {
     Faults(faults::Arguments),
 }
 
-fn main() -> anyhow::Result<()> {
-    match Task::parse() {
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
         Task::Ci => ci::run(),
         Task::Faults(arguments) => faults::run(&arguments),
-    }
+    };
+    // Without a backtrace, which would bury the command that replays a failure.
+    outcome
+        .inspect_err(|error| eprintln!("error: {error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -113,3 +113,16 @@ fn an_overflowing_slot_forgets_its_smallest_ranges_and_no_live_file() {
     open(&sim).unwrap().sync(|| checkpoint.clone()).unwrap();
     assert_eq!(stored(&sim), Some(checkpoint));
 }
+
+#[test]
+fn a_new_file_that_could_not_be_locked_is_taken_up_by_the_next_sync() {
+    let sim = Simulation::new(4);
+    let file = open(&sim).unwrap();
+    sim.disk().inject(|call| {
+        [Operation::Lock, Operation::Remove].contains(&call.operation).then_some(Fault::Io)
+    });
+    file.sync(|| checkpoint(0)).unwrap_err();
+    sim.disk().heal();
+    file.sync(|| checkpoint(1)).unwrap();
+    assert_eq!(stored(&sim), Some(checkpoint(1)));
+}

@@ -49,6 +49,7 @@ pub struct CheckpointFile {
 #[derive(Debug)]
 struct Slots {
     lock: Option<Lock>,
+    created_unlocked: bool,
     /// The file, once it is known which slot is synced; until then, why not.
     file: Result<Arc<Handle>, Error>,
     /// What the file held at opening, to be made durable before any other slot is touched.
@@ -108,6 +109,7 @@ impl CheckpointFile {
         let stored = Self::read(environment, path)?;
         let slots = Slots {
             lock,
+            created_unlocked: false,
             file: Err(Error::Invalid(format!("{} has not been synced yet", path.display()))),
             found: stored.newest.clone(),
             sequence: stored.newest.as_ref().map_or(0, |newest| newest.sequence),
@@ -200,15 +202,16 @@ impl CheckpointFile {
 
     fn create(&self, slots: &mut Slots) -> Result<Handle, Error> {
         let disk = &self.environment.disk;
-        let file = disk.open(&self.path, Access::Create)?;
-        match disk.lock(&self.path) {
-            Ok(lock) => slots.lock = lock,
-            Err(error) => {
-                // Left unlocked, the file would look like another queue's to the next attempt.
-                let _ = disk.remove(&self.path);
-                return Err(error);
-            }
-        }
+        // A file that is there and not locked by us is another queue's, unless we created it.
+        let own = if slots.created_unlocked {
+            disk.open_if_present(&self.path, Access::Write)?
+        } else {
+            None
+        };
+        let file = own.map_or_else(|| disk.open(&self.path, Access::Create), Ok)?;
+        slots.created_unlocked = true;
+        slots.lock = disk.lock(&self.path)?;
+        slots.created_unlocked = false;
         Ok(file)
     }
 

@@ -73,19 +73,22 @@ impl Shared {
 
     /// Frees drained files that no checkpoint records. A stale one would take them for lost.
     fn let_go_unrecorded(&self, drained: &[u64]) {
-        let Err(error) = self.checkpoint.remove() else {
-            // Deleting needs no write, and may free the space that the checkpoint lacks.
-            for &file in drained {
-                self.log.discard(file);
-            }
-            return;
-        };
-        self.ledger.notify(&Notice::Trouble(error));
-        // The log's own headers record how far it has been released from its start.
-        for (&file, _) in
-            drained.iter().zip(self.log.sealed()).take_while(|(file, oldest)| *file == oldest)
-        {
-            self.log.release(file);
+        let trouble = |error| self.ledger.notify(&Notice::Trouble(error));
+        let mut free = drained;
+        if let Err(error) = self.checkpoint.remove() {
+            trouble(error);
+            // A segment's header can record that all before it are released, but no more.
+            let sealed = self.log.sealed();
+            let oldest =
+                drained.iter().zip(&sealed).take_while(|(file, sealed)| file == sealed).count();
+            let noted =
+                |&last: &u64| self.log.note_released_through(last).map_err(trouble) == Ok(true);
+            free =
+                if drained[..oldest].last().is_some_and(noted) { &drained[..oldest] } else { &[] };
+        }
+        // Deleting needs no write, and may free the space that the checkpoint lacks.
+        for &file in free {
+            self.log.discard(file);
         }
     }
 }

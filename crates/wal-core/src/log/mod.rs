@@ -20,7 +20,7 @@ pub use state::Completion;
 
 use self::flush::Writer;
 use self::state::{Append, State};
-use crate::fs::Handle;
+use crate::fs::{Access, Handle};
 use crate::segment::Place;
 use crate::task::{Bell, Mutex, Signal, Worker};
 use crate::{
@@ -319,6 +319,29 @@ impl Log {
     /// As [`release`](Self::release), but deletes the file, which needs no write.
     pub fn discard(&self, file: u64) -> bool {
         self.let_go(file, false)
+    }
+
+    /// Records in a later segment's header that all segments up to this one are about to be
+    /// released, so that no recovery misses them. False if there is no such segment yet. The
+    /// caller must not release segments meanwhile.
+    #[doc(hidden)]
+    pub fn note_released_through(&self, file: u64) -> Result<bool, Error> {
+        let later = {
+            let state = self.shared.state.lock();
+            let Some(last) = state.segments.get(&file) else { return Ok(false) };
+            // Until a segment has records, the writer may still be writing its header.
+            let is_sound = |later: &&Segment| !later.place.suspect && !later.records().is_empty();
+            let later = state.segments.range(file + 1..).map(|(_, later)| later).find(is_sound);
+            later.map(|later| {
+                (
+                    later.place.path.clone(),
+                    format::Header { released_below: last.end.record, ..later.header },
+                )
+            })
+        };
+        let Some((path, header)) = later else { return Ok(false) };
+        let file = self.shared.options.environment.disk.open(&path, Access::Write)?;
+        header.write(&file).and_then(|()| file.sync()).map(|()| true)
     }
 
     fn let_go(&self, file: u64, reuse: bool) -> bool {

@@ -216,6 +216,14 @@ impl Ledger {
         self.event(id).harmed = true;
     }
 
+    pub(super) fn harm_unpromised(&mut self) {
+        let puts = self.puts[self.durable_puts..].iter();
+        for put in puts.filter(|put| matches!(put.answer, Answer::Unknown | Answer::Failed)) {
+            let events = &mut self.producers[put.producer].events[put.numbers.clone()];
+            events.iter_mut().for_each(|event| event.harmed = true);
+        }
+    }
+
     pub(super) fn harm_unsynced(&mut self, now: Instant) {
         let Some(window) = self.contract.unsynced_puts else { return };
         let window = Some(window.saturating_add(self.contract.in_memory.unwrap_or_default()));

@@ -123,6 +123,12 @@ impl Oracle {
         self.ledger().exposed_since.get_or_insert((self.clock)());
     }
 
+    /// A start went on although it could not sync what it found. Puts that nobody was promised
+    /// may then be in the channel and not on the disk, and are rightly reported if they vanish.
+    pub(crate) fn recovery_failed_to_sync(&self) {
+        self.ledger().harm_unpromised();
+    }
+
     /// A write or sync of the log failed, which may destroy what was acknowledged unsynced.
     pub(crate) fn unsynced_puts_harmed(&self) {
         self.ledger().harm_unsynced((self.clock)());

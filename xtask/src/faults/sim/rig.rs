@@ -112,7 +112,14 @@ impl Rig {
                 drop(injected);
                 self.oracle.disk_failing();
             }
+            let faults = self.injector.state().faults;
             let opened = self.kind.open(&self.options);
+            if opened.is_ok()
+                && self.injector.state().faults > faults
+                && self.injector.state().sync_failed
+            {
+                self.oracle.recovery_failed_to_sync();
+            }
             self.trace(format_args!("start: {:?}", opened.as_ref().map(drop)));
             match opened {
                 opened if self.is_dead() => {
