@@ -15,6 +15,7 @@ const CHECKS: &[(&str, Option<&str>, &str)] = &[
     ("tests", None, "test --locked --workspace --all-targets --no-fail-fast"),
     ("doc tests", None, "test --locked --workspace --doc"),
     ("faults", None, "xtask faults"),
+    ("interop", None, "xtask interop"),
 ];
 
 fn cargo() -> Command {
@@ -26,7 +27,7 @@ fn cargo() -> Command {
 }
 
 pub(crate) fn run() -> anyhow::Result<()> {
-    let in_ci = std::env::var("CI").is_ok_and(|value| value == "true");
+    let in_ci = crate::in_ci();
     let mut skipped = Vec::new();
     for &(name, needs, arguments) in CHECKS {
         let is_installed = |tool| {

@@ -86,7 +86,7 @@ pub(crate) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let is_chosen = |(name, _): &&Scenario| names.is_empty() || names.iter().any(|n| n == name);
     let chosen: Vec<_> = SCENARIOS.iter().filter(is_chosen).collect();
     let time = minutes.map(|minutes| Duration::from_secs(60) * minutes / chosen.len() as u32);
-    let in_ci = std::env::var("CI").is_ok_and(|value| value == "true");
+    let in_ci = crate::in_ci();
 
     let start = Instant::now();
     let mut rows = Vec::new();
