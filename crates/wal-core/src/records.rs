@@ -76,7 +76,7 @@ impl Records {
         Self { encoded: self.encoded.split_to(length), count, borrowed: true }
     }
 
-    /// The same records in a buffer of exactly their size, copied only if they are a slice.
+    /// The same records in a buffer of their own, copied only if they are a slice.
     /// Use it before keeping records for long, since a slice keeps its whole buffer alive.
     #[must_use]
     pub fn compact(self) -> Self {
@@ -201,9 +201,13 @@ impl RecordsBuilder {
         self.encoded.len() as u64
     }
 
-    /// Ends the building, and gives spare capacity back.
-    pub fn finish(self) -> Records {
-        let encoded = self.encoded.into_boxed_slice().into();
+    /// Ends the building, and gives spare capacity back if it is more than a sixteenth.
+    pub fn finish(mut self) -> Records {
+        // Always shrinking makes glibc map and fault in each large buffer afresh.
+        if self.encoded.capacity() - self.encoded.len() > self.encoded.len() / 16 {
+            self.encoded.shrink_to_fit();
+        }
+        let encoded = self.encoded.into();
         Records { encoded, count: self.count, borrowed: false }
     }
 }
