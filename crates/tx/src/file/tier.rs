@@ -78,6 +78,8 @@ impl DiskTier {
             index: rebuilt.index,
             synced: recovery.survey().end,
             doubtful: rebuilt.doubtful,
+            // If no frame can be read, recovered events are at least this old.
+            oldest: Some((0..0, hub.scheduler.unix_millis())),
             counters: Stats { recovered, lost, ..Stats::default() },
             lost_before: stored.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.lost),
             dropped: stored.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.dropped),

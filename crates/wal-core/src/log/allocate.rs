@@ -53,9 +53,15 @@ impl State {
     /// Whether a file is left from other settings, and the log can do without it.
     fn has_outgrown(&self, place: &Place, options: &Options) -> bool {
         let over_limit = self.file_bytes > options.max_bytes;
+        let can_spare_one = self.files - self.trash.len() > MIN_FILES;
         match place.size == options.segment_bytes {
-            true => over_limit && self.files - self.trash.len() > MIN_FILES,
-            false => over_limit || self.files_of_size(options.segment_bytes) >= MIN_FILES,
+            true => over_limit && can_spare_one,
+            false => {
+                // Small files must not use up the limit that a full-sized one needs.
+                let in_the_way =
+                    self.file_bytes + options.segment_bytes > options.max_bytes && can_spare_one;
+                over_limit || in_the_way || self.files_of_size(options.segment_bytes) >= MIN_FILES
+            }
         }
     }
 
@@ -81,7 +87,8 @@ impl Shared {
         let tidied = self.tidy_step();
         // A writer that still waits is woken after this step, and asks again.
         let wanted = std::mem::take(&mut self.state.lock().wanted);
-        let retry = tidied.is_err().then(|| scheduler.after(RETRY_DELETE));
+        // If it has given up, the spares that were kept for it must still go.
+        let retry = (tidied.is_err() || wanted > 0).then(|| scheduler.after(RETRY_DELETE));
         let tidied = tidied.map_err(|error| (self.observer)(Change::Trouble(error)));
         let changed = tidied == Ok(true) || self.grow_step(wanted);
         self.state.lock().announce_room();

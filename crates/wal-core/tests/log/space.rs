@@ -93,6 +93,17 @@ fn files_follow_a_changed_segment_size() {
 }
 
 #[test]
+fn small_spares_make_way_for_a_larger_segment_size_under_a_byte_limit() {
+    let mut fixture = Fixture::new(8);
+    let log = fixture.open();
+    fill(&log, 0..100);
+    release_sealed(&log);
+    drop(log);
+    (fixture.options.segment_bytes, fixture.options.max_bytes) = (2 * SEGMENT, 4 * SEGMENT);
+    commit(&fixture.open(), 0..50).unwrap();
+}
+
+#[test]
 fn a_log_down_to_one_file_on_a_full_disk_reuses_it() {
     let fixture = Fixture::new(6);
     fill(&fixture.open(), 0..1);

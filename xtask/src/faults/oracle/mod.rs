@@ -103,7 +103,6 @@ impl Oracle {
     }
 
     /// These bodies are at their destination. See [`Contract::sink_holds`].
-    #[allow(dead_code, reason = "only a sink outside this process needs it")]
     pub(crate) fn delivered<B: AsRef<[u8]>>(&self, bodies: impl IntoIterator<Item = B>) {
         self.settle(self.taken(bodies), |_| true, Commit::Recorded);
     }
