@@ -1,6 +1,7 @@
 //! The codecs, on fixed bytes, on generated ones, and on traffic captured from Flume.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -235,7 +236,8 @@ fn captured_traffic_is_read_and_answered_as_flume_did(
     let dir = std::env::var_os("FLUME_CAPTURES").map_or(PathBuf::from(usual), PathBuf::from);
     let read = |ending| std::fs::read_to_string(dir.join(format!("{name}.{ending}")));
     let Ok(expected) = read("calls.jsonl") else {
-        return eprintln!("skipped: no captures in {}", dir.display());
+        // Not `eprintln!`, which the harness hides for a test that passes.
+        return writeln!(std::io::stderr(), "skipped: no captures in {}", dir.display()).unwrap();
     };
     let [client, server] = ["client.hex", "server.hex"].map(|ending| hex(&read(ending).unwrap()));
     let [client, server] = [client, server]

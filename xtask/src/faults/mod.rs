@@ -42,11 +42,14 @@ const SCENARIOS: &[Scenario] = &[
     ("soak", real::soak::scenario),
 ];
 
+/// Stands for both `incident-` scenarios.
+const INCIDENTS: &str = "incidents";
+
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
     /// The scenarios to run; all of them by default.
     #[arg(value_name = "SCENARIO")]
-    #[arg(value_parser = PossibleValuesParser::new(SCENARIOS.iter().map(|(name, _)| name)))]
+    #[arg(value_parser = PossibleValuesParser::new(SCENARIOS.iter().map(|(name, _)| *name).chain([INCIDENTS])))]
     scenarios: Vec<String>,
     /// Replays one run, and prints its steps.
     #[arg(long, value_name = "N", conflicts_with = "minutes")]
@@ -83,7 +86,10 @@ impl Request {
 
 pub(crate) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let Arguments { scenarios: names, seed, minutes, kind } = arguments;
-    let is_chosen = |(name, _): &&Scenario| names.is_empty() || names.iter().any(|n| n == name);
+    let is_chosen = |(name, _): &&Scenario| {
+        names.is_empty()
+            || names.iter().any(|n| n == name || (n == INCIDENTS && name.starts_with("incident-")))
+    };
     let chosen: Vec<_> = SCENARIOS.iter().filter(is_chosen).collect();
     let time = minutes.map(|minutes| Duration::from_secs(60) * minutes / chosen.len() as u32);
     let in_ci = crate::in_ci();

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Failure, check, say};
+use super::{Failure, check, flume_ng, say};
 use crate::Registry;
 use crate::config::{Checked, Document};
 use crate::run::{self, Agent, Monitoring};
@@ -27,6 +27,8 @@ pub(super) struct Args {
     /// flume.monitoring.type=http, .port or .bind
     #[arg(short = 'D', value_name = "KEY=VALUE")]
     defines: Vec<String>,
+    #[command(flatten)]
+    flume_ng: flume_ng::Flags,
 }
 
 pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure> {
@@ -34,6 +36,7 @@ pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure>
     let mut checked =
         Checked::new(&document, check::only_agent(&document, args.name.as_deref())?, registry);
     let monitoring = checked.read_defines(&args.defines, "flume.monitoring", Monitoring::configure);
+    checked.diagnostics.extend(args.flume_ng.notes());
     let plan = check::accept(checked, args.strict)?;
     let (name, timeout) = (plan.name.clone(), plan.limits.shutdown_timeout);
 

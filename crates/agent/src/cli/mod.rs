@@ -3,6 +3,7 @@
 mod agent;
 mod channel;
 mod check;
+mod flume_ng;
 mod send;
 
 use std::io::Write;
@@ -29,6 +30,8 @@ enum Command {
     Manual,
     /// Send lines to a netcat source, and wait until each is acknowledged
     Send(send::Args),
+    /// Print the version
+    Version,
 }
 
 /// An error, and the exit status for it.
@@ -56,7 +59,7 @@ fn print(text: &str) -> Result<ExitCode, Failure> {
 
 /// Runs the `penstock` command line with these sources and sinks. Return its result from `main`.
 pub fn main(registry: &Registry) -> ExitCode {
-    let command = Command::parse();
+    let command = Command::parse_from(std::env::args_os().map(flume_ng::respell));
     if let Err(error) = crate::log::start() {
         let _ = writeln!(std::io::stderr(), "error: cannot start the log's thread: {error}");
         return ExitCode::FAILURE;
@@ -67,6 +70,7 @@ pub fn main(registry: &Registry) -> ExitCode {
         Command::Channel(verb) => channel::run(verb, registry),
         Command::Example => print(config::BUILT_IN),
         Command::Manual => print(&config::manual(registry)),
+        Command::Version => print(concat!("penstock ", env!("CARGO_PKG_VERSION"), "\n")),
         Command::Send(args) => send::run(args),
     };
     outcome.unwrap_or_else(|Failure(error, status)| {

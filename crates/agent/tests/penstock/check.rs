@@ -188,3 +188,19 @@ fn a_flume_backlog_stops_the_start_untouched(#[case] changes: &str, #[case] file
         [(site.path(file), b"flume's".to_vec())]
     );
 }
+
+#[test]
+fn a_start_script_for_flume_is_understood() {
+    // The bad port ends the agent, once it has taken every argument.
+    let site = Site::new("a.sources.json.port = none");
+    let started = site.run(
+        "agent --conf conf --conf-file a.conf --name a --no-reload-conf -Xmx2g -javaagent:x.jar=hunter2 \
+         -Dflume.root.logger=INFO,console",
+    );
+    assert_has(
+        &started.err,
+        &["`--conf` has no", "`-Xmx2g` has no", "`-Dflume.root.logger` has no", "1 error(s)"],
+    );
+    assert!(!started.err.contains("hunter2"));
+    assert_has(&site.run("version").out, &[env!("CARGO_PKG_VERSION")]);
+}

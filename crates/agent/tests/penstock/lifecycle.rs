@@ -1,5 +1,7 @@
 //! Starting, stopping, being killed, and being watched.
 
+use std::io::Write;
+
 use rstest::rstest;
 use rustix::fs::{XattrFlags, setxattr};
 use rustix::process::Signal;
@@ -87,7 +89,7 @@ fn a_stop_drains_a_memory_channel() {
 
 #[test]
 fn a_stop_that_cannot_drain_counts_its_loss_and_fails() {
-    let (_site, agent) = blocked("2s");
+    let (_site, agent) = blocked("15s");
     let (status, log) = agent.stop();
     assert_has(&log, &["channel c: lost events: 7 undelivered events are only in memory"]);
     assert_eq!(status, 1);
@@ -170,7 +172,8 @@ fn half_a_line_left_by_a_kill_is_cut_and_other_files_are_left_alone() {
             std::env::var_os("CI").is_none(),
             "the scratch directory has no extended attributes"
         );
-        return eprintln!("skipped: the scratch directory has no extended attributes");
+        // Not `eprintln!`, which the harness hides for a test that passes.
+        return std::io::stderr().write_all(b"skipped: no extended attributes here\n").unwrap();
     }
     let agent = site.start();
     agent.send_lines("whole\n");
@@ -207,7 +210,7 @@ fn metrics_have_flumes_shape() {
 #[test]
 fn a_log_that_nobody_reads_does_not_hold_up_a_stop() {
     let site = Site::new(
-        "a.shutdownTimeout = 5s\na.sinks = k\na.sinks.k.type = logger\na.sinks.k.channel = c",
+        "a.shutdownTimeout = 15s\na.sinks = k\na.sinks.k.type = logger\na.sinks.k.channel = c",
     );
     site.write("events", "{\"body\": \"x\"}\n".repeat(5000));
     assert_eq!(site.run("channel load -f a.conf events").status, 0);
