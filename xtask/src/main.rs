@@ -4,6 +4,7 @@ mod agent;
 mod ci;
 mod faults;
 mod interop;
+mod java;
 
 use std::process::ExitCode;
 
@@ -16,9 +17,21 @@ enum Task {
     Ci,
     /// Injects faults into every kind of channel, and checks its promises.
     Faults(faults::Arguments),
-    /// Relays events through a real Flume agent, which Maven fetches.
-    Interop,
+    /// Runs against real counterparts, such as Flume, which Maven fetches.
+    Interop(interop::Arguments),
 }
+
+/// The error of a run that this machine cannot stage.
+#[derive(Debug)]
+struct Unavailable(String);
+
+impl std::fmt::Display for Unavailable {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Unavailable {}
 
 /// Whether a check that cannot run fails, instead of being named as skipped.
 fn in_ci() -> bool {
@@ -27,7 +40,7 @@ fn in_ci() -> bool {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
-        Task::Interop => interop::run(),
+        Task::Interop(arguments) => interop::run(&arguments),
         Task::Ci => ci::run(),
         Task::Faults(arguments) => faults::run(&arguments),
     };

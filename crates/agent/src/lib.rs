@@ -32,6 +32,9 @@
 mod channel;
 mod cli;
 mod config;
+mod figures;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod log;
 mod net;
 mod registry;

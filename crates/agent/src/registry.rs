@@ -41,7 +41,10 @@ pub struct Registry {
 
 impl Default for Registry {
     fn default() -> Self {
-        Self { sources: source::kinds(), sinks: sink::kinds() }
+        let registry = Self { sources: source::kinds(), sinks: sink::kinds() };
+        #[cfg(feature = "kafka")]
+        let registry = crate::kafka::register(registry);
+        registry
     }
 }
 

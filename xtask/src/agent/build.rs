@@ -8,11 +8,11 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, anyhow, ensure};
 use tempfile::TempDir;
 
-fn workspace() -> &'static Path {
+pub(crate) fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
 }
 
-fn target() -> Result<PathBuf> {
+pub(crate) fn target() -> Result<PathBuf> {
     let dir = var_os("CARGO_TARGET_DIR").map_or_else(|| workspace().join("target"), PathBuf::from);
     Ok(std::path::absolute(dir)?)
 }

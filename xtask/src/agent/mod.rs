@@ -7,14 +7,14 @@ use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-pub(crate) use self::build::{binary, scratch};
+pub(crate) use self::build::{binary, scratch, target, workspace};
 pub(crate) use self::gauges::{Metrics, Usage};
 
 /// How long anything may take. Only a hang should reach it, however busy the machine.
@@ -37,6 +37,24 @@ pub(crate) fn http_client() -> ureq::Agent {
     config.timeout_global(Some(PATIENCE)).build().into()
 }
 
+/// Where `setpriv` is installed, the program dies with the thread that starts it, so that none
+/// outlives a killed run.
+pub(crate) fn tethered(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let tether = || {
+        let mut setpriv = Command::new("setpriv");
+        setpriv.args(["--pdeathsig", "KILL"]);
+        setpriv
+    };
+    static CAN_TETHER: OnceLock<bool> = OnceLock::new();
+    let works = || tether().arg("true").output().is_ok_and(|output| output.status.success());
+    if !*CAN_TETHER.get_or_init(works) {
+        return Command::new(program);
+    }
+    let mut command = tether();
+    command.arg(program);
+    command
+}
+
 /// A `penstock agent` process, with monitoring on a free loopback port. Dropping it kills it.
 #[derive(Debug)]
 pub(crate) struct Agent {
@@ -45,18 +63,12 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
-    /// Runs the only agent in `config`, and writes its log to `log`. Where `setpriv` is
-    /// installed, the process dies with the calling thread, so that none outlives a killed run.
+    /// Runs the only agent in `config`, and writes its log to `log`. It is [`tethered`].
     /// `wrapper` is empty, or a command that executes its arguments, such as `prlimit`.
     pub(crate) fn spawn(wrapper: &[&str], config: &Path, log: &Path) -> Result<Self> {
-        const TETHER: &[&str] = &["setpriv", "--pdeathsig", "KILL"];
-        static CAN_TETHER: LazyLock<bool> = LazyLock::new(|| {
-            let tried = Command::new(TETHER[0]).args(&TETHER[1..]).arg("true").output();
-            tried.is_ok_and(|output| output.status.success())
-        });
-        let (binary, tether) = (binary()?, if *CAN_TETHER { TETHER } else { &[] });
-        let words: Vec<_> = tether.iter().chain(wrapper).map(Path::new).chain([binary]).collect();
-        let mut command = Command::new(words[0]);
+        let binary = binary()?;
+        let words: Vec<_> = wrapper.iter().map(Path::new).chain([binary]).collect();
+        let mut command = tethered(words[0]);
         command.args(&words[1..]);
         let monitoring = ["type=http", "port=0", "bind=127.0.0.1"];
         command.args(["agent", "-f"]).arg(config);

@@ -1,8 +1,8 @@
 //! `cargo xtask faults`: runs scenarios against the [`oracle`], and prints what they found.
 
 mod interleavings;
-mod oracle;
-mod real;
+pub(crate) mod oracle;
+pub(crate) mod real;
 mod report;
 mod runner;
 mod sim;

@@ -41,7 +41,7 @@ pub(super) struct Metrics {
 
 type Values = BTreeMap<&'static str, String>;
 
-fn values<const N: usize>(counts: [(&'static str, u64); N]) -> Values {
+fn values(counts: impl IntoIterator<Item = (&'static str, u64)>) -> Values {
     counts.into_iter().map(|(name, count)| (name, count.to_string())).collect()
 }
 
@@ -70,19 +70,23 @@ impl Metrics {
 fn source(intake: &Intake) -> Values {
     let counters = intake.counters();
     let closed = counters.connections_closed.get();
-    values([
-        ("EventReceivedCount", counters.events_received.get()),
-        ("EventAcceptedCount", counters.events_accepted.get()),
-        ("AppendReceivedCount", counters.calls_received[1].get()),
-        ("AppendAcceptedCount", counters.calls_accepted[1].get()),
-        ("AppendBatchReceivedCount", counters.calls_received[0].get()),
-        ("AppendBatchAcceptedCount", counters.calls_accepted[0].get()),
-        ("OpenConnectionCount", counters.connections_opened.get().saturating_sub(closed)),
-        ("EventReadFail", counters.bad_inputs.get()),
-        ("ChannelWriteFail", counters.refusals.get()),
-        ("GenericProcessingFail", counters.failures.get()),
-        ("OptionalChannelMissCount", counters.optional_misses.get()),
-    ])
+    values(
+        [
+            ("EventReceivedCount", counters.events_received.get()),
+            ("EventAcceptedCount", counters.events_accepted.get()),
+            ("AppendReceivedCount", counters.calls_received[1].get()),
+            ("AppendAcceptedCount", counters.calls_accepted[1].get()),
+            ("AppendBatchReceivedCount", counters.calls_received[0].get()),
+            ("AppendBatchAcceptedCount", counters.calls_accepted[0].get()),
+            ("OpenConnectionCount", counters.connections_opened.get().saturating_sub(closed)),
+            ("EventReadFail", counters.bad_inputs.get()),
+            ("ChannelWriteFail", counters.refusals.get()),
+            ("GenericProcessingFail", counters.failures.get()),
+            ("OptionalChannelMissCount", counters.optional_misses.get()),
+        ]
+        .into_iter()
+        .chain(intake.figures().all()),
+    )
 }
 
 fn channel(stats: &Stats, tiers: Tiers) -> Values {
@@ -122,19 +126,23 @@ fn channel(stats: &Stats, tiers: Tiers) -> Values {
 }
 
 fn sink(counters: &SinkCounters) -> Values {
-    values([
-        ("ConnectionCreatedCount", counters.started.get()),
-        ("ConnectionClosedCount", counters.ended.get()),
-        ("ConnectionFailedCount", counters.errors.get()),
-        // A sink is woken by events, so it never takes an empty batch.
-        ("BatchEmptyCount", 0),
-        ("BatchUnderflowCount", counters.short_batches.get()),
-        ("BatchCompleteCount", counters.full_batches.get()),
-        ("EventDrainAttemptCount", counters.attempted.get()),
-        ("EventDrainSuccessCount", counters.delivered.get()),
-        ("EventWriteFail", counters.write_failures.get()),
-        ("ChannelReadFail", counters.read_failures.get()),
-    ])
+    values(
+        [
+            ("ConnectionCreatedCount", counters.started.get()),
+            ("ConnectionClosedCount", counters.ended.get()),
+            ("ConnectionFailedCount", counters.errors.get()),
+            // A sink is woken by events, so it never takes an empty batch.
+            ("BatchEmptyCount", 0),
+            ("BatchUnderflowCount", counters.short_batches.get()),
+            ("BatchCompleteCount", counters.full_batches.get()),
+            ("EventDrainAttemptCount", counters.attempted.get()),
+            ("EventDrainSuccessCount", counters.delivered.get()),
+            ("EventWriteFail", counters.write_failures.get()),
+            ("ChannelReadFail", counters.read_failures.get()),
+        ]
+        .into_iter()
+        .chain(counters.figures.all()),
+    )
 }
 
 /// As Java prints a `double`.

@@ -106,8 +106,9 @@ impl Agent {
             agent.channels.push((name.clone(), Arc::clone(channel), Vec::new()));
         }
         for SinkPlan { name, setup, channel } in plan.sinks {
-            let (counters, lease) =
-                (Arc::<SinkCounters>::default(), plan.channels[channel].lease_timeout());
+            let counters =
+                Arc::new(SinkCounters { figures: setup.figures.clone(), ..Default::default() });
+            let lease = plan.channels[channel].lease_timeout();
             let pump = Pump::start(
                 &name,
                 setup,

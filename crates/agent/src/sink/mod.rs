@@ -2,6 +2,7 @@
 
 mod delivery;
 mod file_roll;
+mod hdfs;
 mod host;
 mod pump;
 mod rolling_file;
@@ -17,6 +18,7 @@ pub use delivery::Delivery;
 pub(crate) use pump::{Pump, SinkCounters};
 
 use crate::Kind;
+use crate::figures::Figures;
 
 /// Takes events to their destination. It has a thread of its own, and may block.
 pub trait Sink {
@@ -53,6 +55,8 @@ pub struct SinkSetup {
     batch_size: usize,
     max_in_flight: usize,
     deadline: Option<Duration>,
+    /// What the sink adds to its metrics.
+    pub(crate) figures: Figures,
 }
 
 impl SinkSetup {
@@ -62,7 +66,13 @@ impl SinkSetup {
         factory: impl Fn() -> anyhow::Result<S> + Send + Sync + 'static,
     ) -> Self {
         let factory = Arc::new(move || Ok(Box::new(factory()?) as _));
-        Self { factory, batch_size: 100, max_in_flight: 1, deadline: None }
+        Self {
+            factory,
+            batch_size: 100,
+            max_in_flight: 1,
+            deadline: None,
+            figures: Figures::default(),
+        }
     }
 
     /// The most events in a batch. It has at most 16 MiB too, unless one event is larger.
@@ -92,11 +102,8 @@ impl std::fmt::Debug for SinkSetup {
 }
 
 pub(crate) fn kinds() -> Vec<Kind<SinkSetup>> {
-    vec![
-        rpc::avro_kind(),
-        rpc::thrift_kind(),
-        file_roll::kind(),
-        simple::logger_kind(),
-        simple::null_kind(),
-    ]
+    let mut kinds = vec![rpc::avro_kind(), rpc::thrift_kind(), file_roll::kind()];
+    kinds.extend(hdfs::kinds());
+    kinds.extend([simple::logger_kind(), simple::null_kind()]);
+    kinds
 }

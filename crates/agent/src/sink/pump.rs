@@ -33,6 +33,7 @@ pub(crate) struct SinkCounters {
     pub short_batches: Counter,
     pub write_failures: Counter,
     pub read_failures: Counter,
+    pub figures: crate::figures::Figures,
 }
 
 /// A handle on a pump's thread.

@@ -8,6 +8,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tx::{Batch, Channel, FanOut, PutError, Receipt, Size};
 
+use crate::figures::Figures;
 use crate::net::{Address, Budget, Held, Listener};
 use crate::run::Counter;
 use crate::text::Throttle;
@@ -42,6 +43,7 @@ pub(crate) struct SourceCounters {
     pub refusals: Counter,
     pub failures: Counter,
     pub optional_misses: Counter,
+    pub figures: Figures,
 }
 
 /// A source's handle on its channels. Clones share it.
@@ -170,6 +172,19 @@ impl Intake {
             self.keep_alive().await;
         };
         self.fan_out(batch, false, give_up).await
+    }
+
+    /// As [`put`](Self::put), for a source that can replay.
+    ///
+    /// # Errors
+    /// As [`offer`](Self::offer).
+    pub async fn put_replayable(&self, batch: Batch) -> Result<Accepted, Refusal> {
+        self.put(batch).await
+    }
+
+    /// What the source adds to its metrics.
+    pub(crate) fn figures(&self) -> &Figures {
+        &self.0.counters.figures
     }
 
     async fn keep_alive(&self) {

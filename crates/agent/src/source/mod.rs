@@ -1,5 +1,6 @@
 //! Sources: where events enter.
 
+mod files;
 mod generate;
 mod http;
 mod intake;
@@ -32,12 +33,7 @@ pub trait Source: Send + Sync {
 }
 
 pub(crate) fn kinds() -> Vec<Kind<Box<dyn Source>>> {
-    vec![
-        rpc::avro_kind(),
-        rpc::thrift_kind(),
-        netcat::kind(),
-        http::kind(),
-        generate::sequence_kind(),
-        generate::stress_kind(),
-    ]
+    let network = vec![rpc::avro_kind(), rpc::thrift_kind(), netcat::kind(), http::kind()];
+    let generators = vec![generate::sequence_kind(), generate::stress_kind()];
+    [network, files::kinds(), generators].into_iter().flatten().collect()
 }

@@ -14,10 +14,10 @@ mod output;
 mod rig;
 mod segments;
 pub(super) mod soak;
-mod volume;
+pub(crate) mod volume;
 
 use std::sync::Mutex;
-use std::{fmt, thread};
+use std::thread;
 
 use anyhow::Result;
 
@@ -26,18 +26,7 @@ use self::rig::Rig;
 use super::Request;
 use super::report::{Row, Verdict};
 use super::runner::{self, Outcome};
-
-/// The error of a run that this machine cannot stage.
-#[derive(Debug)]
-struct Unavailable(String);
-
-impl fmt::Display for Unavailable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Unavailable {}
+use crate::Unavailable;
 
 /// One row for each kind, all at once, since a run mostly waits. A round has `cases(kind)`
 /// consecutive seeds, so a seed's remainder picks its case.

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use super::Unavailable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum FileSystem {
+pub(crate) enum FileSystem {
     Tmpfs,
     Ext4,
     Xfs,
@@ -47,14 +47,14 @@ impl FileSystem {
 /// that process's `/proc` entry. The process ends with its input, so the mount goes with this
 /// value or with our own process, however that ends.
 #[derive(Debug)]
-pub(super) struct Volume {
+pub(crate) struct Volume {
     holder: Child,
     root: PathBuf,
     _dir: TempDir,
 }
 
 impl Volume {
-    pub(super) fn mount(file_system: FileSystem) -> Result<Self> {
+    pub(crate) fn mount(file_system: FileSystem) -> Result<Self> {
         let unavailable = |why: &str| Unavailable(format!("cannot mount {file_system:?}: {why}"));
         let dir = crate::agent::scratch()?;
         fs::create_dir(dir.path().join("mount"))?;
@@ -85,21 +85,21 @@ impl Volume {
         Ok(volume)
     }
 
-    pub(super) fn path(&self, name: &str) -> PathBuf {
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.root.join(name)
     }
 
-    pub(super) fn free_bytes(&self) -> Result<u64> {
+    pub(crate) fn free_bytes(&self) -> Result<u64> {
         Ok(fs2::available_space(&self.root)?)
     }
 
     /// Takes all that is left of a resource.
-    pub(super) fn exhaust(&self, resource: Resource) -> Result<()> {
+    pub(crate) fn exhaust(&self, resource: Resource) -> Result<()> {
         resource.exhaust(&self.path("ballast"))
     }
 
     /// Takes all that is left, and whatever is freed, until the hog is stopped.
-    pub(super) fn hog(&self, resource: Resource) -> Result<Hog> {
+    pub(crate) fn hog(&self, resource: Resource) -> Result<Hog> {
         self.exhaust(resource)?;
         let (dir, (alive, stopped)) = (self.path("ballast"), channel());
         let thread = thread::spawn(move || {
@@ -113,7 +113,7 @@ impl Volume {
     }
 
     /// Gives back all that was taken.
-    pub(super) fn relieve(&self) -> Result<()> {
+    pub(crate) fn relieve(&self) -> Result<()> {
         for entry in fs::read_dir(self.path("ballast"))? {
             fs::remove_file(entry?.path())?;
         }
@@ -130,20 +130,20 @@ impl Drop for Volume {
 }
 
 #[derive(Debug)]
-pub(super) struct Hog {
+pub(crate) struct Hog {
     alive: Sender<()>,
     thread: JoinHandle<Result<()>>,
 }
 
 impl Hog {
-    pub(super) fn stop(self) -> Result<()> {
+    pub(crate) fn stop(self) -> Result<()> {
         drop(self.alive);
         self.thread.join().map_err(|_| anyhow!("the hog panicked"))?
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Resource {
+pub(crate) enum Resource {
     Bytes,
     Inodes,
 }

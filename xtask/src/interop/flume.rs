@@ -2,21 +2,15 @@
 //! each protocol, and must arrive unchanged.
 
 use std::fmt::Write;
-use std::fs::{self, File};
-use std::net::TcpListener;
+use std::fs;
 use std::path::Path;
-use std::process::{Child, Command};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::agent::{self, Agent, wait_until};
-
-const POM: &str = "<project><modelVersion>4.0.0</modelVersion>
-<groupId>penstock</groupId><artifactId>interop</artifactId><version>0</version>
-<dependencies><dependency>
-<groupId>org.apache.flume</groupId><artifactId>flume-ng-node</artifactId><version>1.11.0</version>
-</dependency></dependencies></project>";
+use crate::java::{Project, Server, free_ports};
 
 /// Each route's name, its type, a key for all four ends, and one for Penstock's sink alone.
 const ROUTES: [(&str, &str, &str, &str); 5] = [
@@ -27,33 +21,6 @@ const ROUTES: [(&str, &str, &str, &str); 5] = [
     ("binary", "thrift", "protocol = binary", ""),
 ];
 const EVENTS: usize = 2000;
-
-struct Flume(Child);
-
-impl Drop for Flume {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-fn class_path(dir: &Path) -> Result<String> {
-    Command::new("java").arg("-version").output().context("java is not installed")?;
-    fs::write(dir.join("pom.xml"), POM)?;
-    let arguments =
-        ["--batch-mode", "--quiet", "dependency:build-classpath", "-Dmdep.outputFile=classes"];
-    let fetched = Command::new("mvn")
-        .args(arguments)
-        .current_dir(dir)
-        .output()
-        .context("Maven is not installed")?;
-    ensure!(
-        fetched.status.success(),
-        "Maven cannot fetch Flume: {}",
-        String::from_utf8_lossy(&fetched.stdout)
-    );
-    Ok(fs::read_to_string(dir.join("classes"))?)
-}
 
 /// A configuration with one of these kinds of component for each route.
 fn configuration(kinds: &[&str], keys: impl Fn(usize, &str) -> Vec<String>) -> String {
@@ -119,17 +86,11 @@ fn start(config: &Path) -> Result<Agent> {
     agent.wait_started().map(|()| agent)
 }
 
-fn relay(dir: &Path, class_path: &str, collector: &Agent) -> Result<(Flume, Vec<u16>)> {
+fn relay(dir: &Path, flume: &Project, collector: &Agent) -> Result<(Server, Vec<u16>)> {
     let address =
         |route: &(&str, _, _, _)| Ok(collector.address(&format!("source {}", route.0))?.port());
     let onward = ROUTES.iter().map(address).collect::<Result<Vec<_>>>()?;
-    // Flume does not say which port the system chose, so free ones are found for it.
-    let free =
-        ROUTES.iter().map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;
-    let ports = free
-        .into_iter()
-        .map(|socket| Ok(socket.local_addr()?.port()))
-        .collect::<Result<Vec<_>>>()?;
+    let ports = free_ports(ROUTES.len())?;
     let text = configuration(&["sources", "channels", "sinks"], |route, kind| match kind {
         "channels" => {
             vec!["type = memory".into(), "capacity = 10000".into(), "keep-alive = 1".into()]
@@ -138,31 +99,15 @@ fn relay(dir: &Path, class_path: &str, collector: &Agent) -> Result<(Flume, Vec<
         _ => rpc_keys(route, kind, onward[route]),
     });
     fs::write(dir.join("flume.conf"), text)?;
-    let log = File::create(dir.join("flume.out"))?;
-    let mut java = Command::new("java");
-    java.args([
-        "-Xmx512m",
-        "-cp",
-        class_path,
-        "org.apache.flume.node.Application",
-        "-n",
-        "a",
-        "-f",
-        "flume.conf",
-    ]);
-    Ok((Flume(java.current_dir(dir).stdout(log.try_clone()?).stderr(log).spawn()?), ports))
+    let mut java = flume.java();
+    java.args(["-Xmx512m", "org.apache.flume.node.Application", "-n", "a", "-f", "flume.conf"]);
+    Ok((Server::start(java.current_dir(dir), &dir.join("flume.out"))?, ports))
 }
 
 pub(crate) fn run() -> Result<()> {
     let scratch = agent::scratch()?;
     let dir = scratch.path();
-    let class_path = match class_path(dir) {
-        Err(error) if !crate::in_ci() => {
-            println!("interop was skipped: {error:#}");
-            return Ok(());
-        }
-        class_path => class_path?,
-    };
+    let project = Project::build("flume")?;
     let (far, near, input) =
         (dir.join("collector.conf"), dir.join("edge.conf"), dir.join("events"));
     let keys = |route, kind: &str| {
@@ -174,7 +119,7 @@ pub(crate) fn run() -> Result<()> {
     };
     fs::write(&far, configuration(&["sources", "channels"], keys))?;
     let collector = start(&far)?;
-    let (mut flume, ports) = relay(dir, &class_path, &collector)?;
+    let (mut flume, ports) = relay(dir, &project, &collector)?;
 
     let keys = |route, kind: &str| match kind {
         "channels" => channel_keys(&dir.join("edge"), route),

@@ -1,0 +1,27 @@
+//! Counters and gauges that only some types of component have.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// Figures by their names in `/metrics`. Clones share them. A name that ends in `Count` or
+/// `Timer` only grows; any other is a gauge. Update them once a batch, not once an event.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Figures(Arc<Mutex<BTreeMap<&'static str, u64>>>);
+
+impl Figures {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<&'static str, u64>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn set(&self, name: &'static str, value: u64) {
+        self.lock().insert(name, value);
+    }
+
+    pub(crate) fn add(&self, name: &'static str, amount: u64) {
+        *self.lock().entry(name).or_default() += amount;
+    }
+
+    pub(crate) fn all(&self) -> BTreeMap<&'static str, u64> {
+        self.lock().clone()
+    }
+}

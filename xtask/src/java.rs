@@ -1,0 +1,96 @@
+//! Java counterparts: their libraries from Maven, and the programs of ours that drive them.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::Unavailable;
+use crate::agent::{target, tethered, workspace};
+
+/// The jars and classes of one directory in `xtask/java`.
+#[derive(Debug)]
+pub(crate) struct Project {
+    class_path: String,
+}
+
+impl Project {
+    /// Fetches what the directory's `pom.xml` names, and compiles its sources with every lint on.
+    pub(crate) fn build(name: &str) -> Result<Self> {
+        let (source, built) =
+            (workspace().join("xtask/java").join(name), target()?.join("java").join(name));
+        fs::create_dir_all(&built)?;
+        let (pom, jars) = (fs::read(source.join("pom.xml"))?, built.join("jars"));
+        let is_current = fs::read(built.join("pom.xml")).is_ok_and(|copy| copy == pom);
+        let all_there = |list: String| std::env::split_paths(&list).all(|jar| jar.exists());
+        if !(is_current && fs::read_to_string(&jars).is_ok_and(all_there)) {
+            let _ = fs::remove_file(&jars);
+            fs::write(built.join("pom.xml"), pom)?;
+            let mut maven = Command::new("mvn");
+            maven.args(["--batch-mode", "--quiet", "dependency:build-classpath"]);
+            let fetched = output(maven.arg("-Dmdep.outputFile=jars").current_dir(&built));
+            fetched.map_err(|error| Unavailable(format!("cannot fetch {name}: {error:#}")))?;
+        }
+        let class_path = format!("{}:{}", built.display(), fs::read_to_string(jars)?);
+        let files = fs::read_dir(&source)?.map(|entry| Ok(entry?.path()));
+        let mut files = files.collect::<Result<Vec<_>>>()?;
+        files.retain(|path| path.extension().is_some_and(|extension| extension == "java"));
+        if !files.is_empty() {
+            let mut javac = Command::new("javac");
+            javac.args([
+                "-Xlint:all,-path,-classfile",
+                "-Werror",
+                "-proc:none",
+                "-encoding",
+                "UTF-8",
+            ]);
+            output(javac.args(["-cp", &class_path, "-d"]).arg(&built).args(files))?;
+        }
+        Ok(Self { class_path })
+    }
+
+    /// A JVM that starts quickly. Add any options of its own, the class, and the arguments.
+    pub(crate) fn java(&self) -> Command {
+        let mut java = tethered("java");
+        java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Dfile.encoding=UTF-8"]);
+        java.args(["-cp", &self.class_path]);
+        java
+    }
+}
+
+/// Runs a program to its end, and gives what it printed.
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command.output().map_err(|error| Unavailable(format!("{program}: {error}")))?;
+    let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    ensure!(output.status.success(), "{program} ended with {}:\n{out}{err}", output.status);
+    Ok(out.into_owned())
+}
+
+/// A program that runs until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Server(pub Child);
+
+impl Server {
+    /// All that it prints goes to `log`.
+    pub(crate) fn start(command: &mut Command, log: &Path) -> Result<Self> {
+        let log = File::create(log)?;
+        let child = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
+        child.map(Self).with_context(|| format!("cannot run {}", command.get_program().display()))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// Loopback ports that were free just now, for servers that do not say which the system chose.
+pub(crate) fn free_ports(count: usize) -> Result<Vec<u16>> {
+    let sockets = (0..count).map(|_| std::net::TcpListener::bind("127.0.0.1:0"));
+    let sockets = sockets.collect::<Result<Vec<_>, _>>()?;
+    sockets.iter().map(|socket| Ok(socket.local_addr()?.port())).collect()
+}
