@@ -1,7 +1,13 @@
 //! The `penstock` binary, used as its users use it.
 
+mod at_rest;
 mod check;
+mod files;
+mod hdfs;
 mod http;
+mod import;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod lifecycle;
 mod netcat;
 mod rpc;
