@@ -30,9 +30,11 @@
 //! ```
 
 mod channel;
+mod charset;
 mod cli;
 mod config;
 mod figures;
+mod java;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod log;

@@ -32,10 +32,10 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure> {
-    let document = Document::read(&args.files)?;
+    let document = Document::read(&args.files)?.with_defines(&args.defines);
     let mut checked =
         Checked::new(&document, check::only_agent(&document, args.name.as_deref())?, registry);
-    let monitoring = checked.read_defines(&args.defines, "flume.monitoring", Monitoring::configure);
+    let monitoring = checked.read_defines(&document, "flume.monitoring", Monitoring::configure);
     checked.diagnostics.extend(args.flume_ng.notes());
     let plan = check::accept(checked, args.strict)?;
     let (name, timeout) = (plan.name.clone(), plan.limits.shutdown_timeout);

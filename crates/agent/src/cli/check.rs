@@ -21,10 +21,15 @@ pub(super) struct Args {
     /// Treat warnings as errors
     #[arg(long)]
     strict: bool,
+    /// As given to `agent`
+    #[arg(short = 'D', value_name = "KEY=VALUE")]
+    defines: Vec<String>,
 }
 
 pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure> {
-    let mut checked = Checked::new(&Document::read(&args.files)?, args.name.as_deref(), registry);
+    let document = Document::read(&args.files)?.with_defines(&args.defines);
+    let mut checked = Checked::new(&document, args.name.as_deref(), registry);
+    checked.read_defines(&document, "flume.monitoring", crate::run::Monitoring::configure);
     if args.strict {
         checked.make_strict();
     }

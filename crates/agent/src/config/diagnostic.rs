@@ -14,19 +14,26 @@ pub(crate) struct Place {
     text: Arc<str>,
     key: Range<usize>,
     value: Range<usize>,
+    secret: bool,
 }
 
 impl Place {
     /// `key` starts the text and `value` ends it. A secret value is not kept.
     pub(super) fn new(file: Arc<str>, line: usize, text: &str, key: &str, value: &str) -> Self {
         let lower = key.to_lowercase();
-        let secret = ["passw", "secret", "token", "jaas", "credential"]
+        let secret = ["passw", "secret", "token", "jaas", "credential", "authorization", "api-key", "apikey", "cookie"]
             .iter()
-            .any(|word| lower.contains(word));
+            .any(|word| lower.contains(word))
+            // A URL's user and query may hold either.
+            || (value.contains("://") && value.contains(['@', '?']));
         let start = text.len() - value.len();
         let text: Arc<str> =
             if secret { format!("{}***", &text[..start]).into() } else { text.into() };
-        Self { file, line, key: 0..key.len(), value: start..text.len(), text }
+        Self { file, line, key: 0..key.len(), value: start..text.len(), text, secret }
+    }
+
+    pub(super) fn is_secret(&self) -> bool {
+        self.secret
     }
 }
 

@@ -1,15 +1,16 @@
 //! Sorts properties into agents and components.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 
 use super::properties::{self, MAX_FILE_BYTES, Property};
-use super::{Diagnostic, Settings};
+use super::substitute::Scope;
+use super::{Defines, Diagnostic, Settings, filter, kinds};
 
-pub(crate) const KINDS: [&str; 3] = ["sources", "channels", "sinks"];
+const KINDS: [&str; 5] = ["sources", "channels", "sinks", "sinkgroups", "configfilters"];
 
 type Keys = BTreeMap<String, Property>;
 
@@ -18,6 +19,11 @@ type Keys = BTreeMap<String, Property>;
 pub(crate) struct Document {
     /// Each agent's keys, without its name.
     agents: BTreeMap<String, Keys>,
+    /// Every value by its full key, for `${...}`.
+    values: BTreeMap<String, String>,
+    /// The keys that some `${...}` names.
+    referenced: BTreeSet<String>,
+    pub defines: Defines,
     pub diagnostics: Vec<Diagnostic>,
 }
 
@@ -43,6 +49,11 @@ impl Document {
         Ok(Self::parse(texts.iter().map(|(name, bytes)| (name.as_str(), bytes.as_slice()))))
     }
 
+    /// Adds the command line's `-D` arguments.
+    pub(crate) fn with_defines(self, arguments: &[String]) -> Self {
+        Self { defines: Defines::new(arguments), ..self }
+    }
+
     fn parse<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Self {
         let mut document = Self::default();
         for (name, bytes) in files {
@@ -64,16 +75,15 @@ impl Document {
     }
 
     fn add(&mut self, property: Property) {
+        self.values.insert(property.key.clone(), property.value.clone());
+        let names =
+            property.value.split("${").skip(1).filter_map(|rest| rest.split(['}', ':']).next());
+        self.referenced.extend(names.map(String::from));
         let (agent, key) = property.key.split_once('.').unwrap_or((&property.key, ""));
         let keys = self.agents.entry(agent.to_owned()).or_default();
         if property.value.is_empty() && !key.is_empty() {
             keys.remove(key);
-            let warning = Diagnostic::warning(format!(
-                "`{}` has no value, so it counts as unset",
-                property.key
-            ));
-            self.diagnostics
-                .push(warning.at_key(&property.place).help("give it a value, or remove it"));
+            self.diagnostics.push(no_value(&property));
         } else {
             keys.insert(key.to_owned(), property);
         }
@@ -85,7 +95,7 @@ impl Document {
             |_: &String, keys: &mut Keys| !KINDS.iter().any(|kind| keys.contains_key(*kind));
         let stray: Vec<_> = self.agents.extract_if(.., lists_nothing).collect();
         for (name, keys) in stray {
-            for property in keys.into_values() {
+            for property in keys.into_values().filter(|own| !self.referenced.contains(&own.key)) {
                 let warning =
                     Diagnostic::warning("this key belongs to no agent").at_key(&property.place);
                 let otherwise = "a key starts with the name of an agent that lists its components, as in `a1.channels = c1`";
@@ -99,26 +109,64 @@ impl Document {
         self.agents.keys().map(String::as_str).collect()
     }
 
-    pub(crate) fn agent(&self, name: &str) -> Option<Layout> {
-        let mut own = Keys::new();
+    /// One agent's keys, with every `${...}` filled in.
+    pub(crate) fn agent(&self, name: &str, diagnostics: &mut Vec<Diagnostic>) -> Option<Layout> {
+        let mut keys = self.agents.get(name)?.clone();
+        // A filter's own keys cannot ask a filter.
+        let of_filters = keys.extract_if(.., |key, _| key.starts_with("configfilters")).collect();
+        let mut filters = filter::Filters::default();
+        let mut layout = self.lay_out(name, of_filters, &filters, diagnostics);
+        for name in filter::names(&mut layout.own) {
+            let mut settings = layout.component("configfilters", &name);
+            let filter = kinds::configure(&mut settings, "filter", &filter::kinds());
+            filters.by_name.extend(filter.map(|filter| (name, filter)));
+            diagnostics.extend(settings.finish());
+        }
+        diagnostics.extend(layout.finish());
+        Some(self.lay_out(name, keys, &filters, diagnostics))
+    }
+
+    fn lay_out(
+        &self,
+        name: &str,
+        keys: Keys,
+        filters: &filter::Filters,
+        diagnostics: &mut Vec<Diagnostic>,
+    ) -> Layout {
+        let scope = Scope { properties: &self.values, defines: &self.defines, filters };
+        let (mut own, mut variables) = (Keys::new(), Vec::new());
         let mut components: BTreeMap<_, Keys> = BTreeMap::new();
-        for (key, property) in self.agents.get(name)? {
+        for (key, mut property) in keys {
+            diagnostics.extend(scope.substitute(&mut property));
+            if property.value.is_empty() {
+                diagnostics.push(no_value(&property));
+                continue;
+            }
             let mut parts = key.splitn(3, '.');
             let kind = parts.next().and_then(|kind| KINDS.into_iter().find(|known| *known == kind));
             match (kind, parts.next(), parts.next()) {
                 (Some(kind), Some(component), Some(key)) => components
                     .entry((kind, component.to_owned()))
                     .or_default()
-                    .insert(key.to_owned(), property.clone()),
-                _ => own.insert(key.clone(), property.clone()),
+                    .insert(key.to_owned(), property),
+                (None, ..) if self.referenced.contains(&property.key) => {
+                    variables.push(key.clone());
+                    own.insert(key.clone(), property)
+                }
+                _ => own.insert(key.clone(), property),
             };
         }
-        Some(Layout {
-            name: name.to_owned(),
-            own: Settings::new(name.to_owned(), None, own),
-            components,
-        })
+        let mut own = Settings::new(name.to_owned(), None, own);
+        own.defines = self.defines.clone();
+        variables.iter().for_each(|key| own.excuse(key));
+        Layout { name: name.to_owned(), own, components }
     }
+}
+
+fn no_value(property: &Property) -> Diagnostic {
+    Diagnostic::warning(format!("`{}` has no value, so it counts as unset", property.key))
+        .at_key(&property.place)
+        .help("give it a value, or remove it")
 }
 
 /// One agent's keys.
@@ -132,7 +180,10 @@ pub(crate) struct Layout {
 impl Layout {
     pub(crate) fn component(&mut self, kind: &'static str, name: &str) -> Settings {
         let keys = self.components.remove(&(kind, name.to_owned())).unwrap_or_default();
-        Settings::new(format!("{}.{kind}.{name}", self.name), self.own.place(kind).cloned(), keys)
+        let prefix = format!("{}.{kind}.{name}", self.name);
+        let mut settings = Settings::new(prefix, self.own.place(kind).cloned(), keys);
+        settings.defines = self.own.defines.clone();
+        settings
     }
 
     /// Reports what was never asked for.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use super::settings::{Declared, Usage};
-use super::{Settings, plan};
+use super::{Settings, filter, plan};
 use crate::registry::{Kind, Registry};
 
 fn declared<T>(read: impl FnOnce(&mut Settings) -> T) -> Vec<Declared> {
@@ -41,15 +41,19 @@ fn kinds<T>(page: &mut String, kinds: &[Kind<T>]) {
         if !kind.aliases.is_empty() {
             let _ = write!(page, " Also named `{}`.", kind.aliases.join("`, `"));
         }
-        page.push_str("\n\n");
-        keys(page, &declared(kind.configure));
+        page.push('\n');
+        let declared = declared(kind.configure);
+        if !declared.is_empty() {
+            page.push('\n');
+            keys(page, &declared);
+        }
     }
 }
 
 pub(crate) fn manual(registry: &Registry) -> String {
     let mut page = include_str!("manual.md").to_owned();
     page.push_str("\n## Agent\n\nKeys after `<agent>.`:\n\n");
-    keys(&mut page, &declared(plan::agent_keys));
+    keys(&mut page, &declared(|settings| (plan::agent_keys(settings), filter::names(settings))));
     page.push_str("\n## Sources\n\nKeys after `<agent>.sources.<name>.`. Every source has a `type`, and these:\n\n");
     keys(&mut page, &declared(plan::source_keys));
     kinds(&mut page, &registry.sources);
@@ -60,6 +64,8 @@ pub(crate) fn manual(registry: &Registry) -> String {
     );
     keys(&mut page, &declared(plan::sink_keys));
     kinds(&mut page, &registry.sinks);
+    page.push_str("\n## Configuration filters\n\nKeys after `<agent>.configfilters.<name>.`. A value asks one with `${name['KEY']}`.\n");
+    kinds(&mut page, &filter::kinds());
     page.push_str(
         "\n## Monitoring\n\nGiven on the command line, as `-Dflume.monitoring.<key>=<value>`:\n\n",
     );

@@ -1,15 +1,18 @@
 //! From a properties file to a plan: `properties`, then `layout`, then `plan`.
 
+mod defines;
 mod diagnostic;
+mod filter;
+pub(crate) mod kinds;
 mod layout;
 mod manual;
 mod plan;
 mod properties;
 mod settings;
+mod substitute;
 mod value;
 
-use std::collections::BTreeMap;
-
+use defines::Defines;
 pub(crate) use diagnostic::{Diagnostic, Place, Severity};
 pub(crate) use layout::Document;
 pub(crate) use manual::manual;
@@ -35,7 +38,7 @@ impl Checked {
         let all = document.agent_names();
         let mut plans = Vec::new();
         for name in name.map_or(all.clone(), |name| vec![name]) {
-            match document.agent(name) {
+            match document.agent(name, &mut diagnostics) {
                 Some(layout) => plans.push(plan::plan(layout, registry, &mut diagnostics)),
                 None if all.is_empty() => {}
                 None => diagnostics.push(
@@ -63,35 +66,18 @@ impl Checked {
         self.diagnostics.iter().filter(|diagnostic| diagnostic.severity == severity).count()
     }
 
-    /// Reads `-Dkey=value` arguments under a prefix as a component's settings.
+    /// Reads the `-D` arguments under a prefix as a component's settings, and then notes every
+    /// argument that nothing has read.
     pub(crate) fn read_defines<T>(
         &mut self,
-        defines: &[String],
+        document: &Document,
         prefix: &str,
-        read: fn(&mut Settings) -> T,
+        read: impl FnOnce(&mut Settings) -> T,
     ) -> T {
-        let mut values = BTreeMap::new();
-        for (define, number) in defines.iter().zip(1..) {
-            let (key, value) = define.split_once('=').unwrap_or((define, ""));
-            let place = Place::new("-D".into(), number, define, key, value);
-            match key.strip_prefix(prefix).and_then(|key| key.strip_prefix('.')) {
-                Some(own) => {
-                    let property = properties::Property {
-                        key: key.to_owned(),
-                        value: value.to_owned(),
-                        place,
-                    };
-                    values.insert(own.to_owned(), property);
-                }
-                None => {
-                    let note = Diagnostic::new(Severity::Note, format!("`-D{key}` has no effect"));
-                    self.diagnostics.push(note.help(format!("only `-D{prefix}.*` is read")));
-                }
-            }
-        }
-        let mut settings = Settings::new(prefix.to_owned(), None, values);
+        let mut settings = Settings::new(prefix.to_owned(), None, document.defines.under(prefix));
         let value = read(&mut settings);
         self.diagnostics.extend(settings.finish());
+        self.diagnostics.extend(document.defines.notes());
         value
     }
 }

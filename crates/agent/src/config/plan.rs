@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::kinds::configure;
 use super::layout::Layout;
 use super::{ByteSize, Diagnostic, Settings};
 use crate::channel::{self, ChannelPlan};
-use crate::registry::{Kind, Registry};
+use crate::registry::Registry;
 use crate::{SinkSetup, Source};
 
 pub(crate) struct Plan {
@@ -73,14 +74,8 @@ pub(super) fn agent_keys(settings: &mut Settings) -> AgentKeys {
     if buffered_bytes < 1 << 20 {
         settings.error("maxBufferedBytes", "is too small", "give it 1MiB or more");
     }
-    for (keys, reason) in [
-        (
-            ["sinkgroups", "sinkgroups."],
-            "This version has no sink groups; each sink takes from its channel on its own.",
-        ),
-        (["configfilters", "configfilters."], "This version has no configuration filters."),
-    ] {
-        keys.into_iter().for_each(|key| settings.refuse(key, reason));
+    for key in ["sinkgroups", "sinkgroups."] {
+        settings.refuse(key, "This version has no sink groups.");
     }
     let limits =
         Limits { shutdown_timeout, connections: connections.min(1 << 24) as usize, buffered_bytes };
@@ -112,38 +107,6 @@ pub(super) fn source_keys(settings: &mut Settings) -> (Vec<String>, Vec<String>)
 
 pub(super) fn sink_keys(settings: &mut Settings) -> String {
     settings.key("channel", "The one channel that it takes from.").required()
-}
-
-/// Short names in Flume that are no typing mistakes.
-#[rustfmt::skip]
-const FLUME_TYPES: [&str; 18] = [
-    "exec", "spooldir", "taildir", "syslogtcp", "syslogudp", "multiport_syslogtcp", "netcatudp", "jms",
-    "jdbc", "hdfs", "http", "hive", "hbase", "hbase2", "asynchbase", "irc", "morphline_solr", "elasticsearch",
-];
-
-/// Reads a component's type, and the keys of that type.
-fn configure<T>(settings: &mut Settings, what: &str, kinds: &[Kind<T>]) -> Option<T> {
-    let name: String = settings.key("type", "").required();
-    if let Some(kind) = kinds.iter().find(|kind| kind.is_named(&name)) {
-        return Some((kind.configure)(settings));
-    }
-    settings.excuse_unread();
-    if !name.is_empty() {
-        let names: Vec<_> = kinds.iter().map(|kind| kind.name).collect();
-        let all = format!("the {what} types are {}", names.join(", "));
-        let is_flumes =
-            name.starts_with("org.apache.flume.") || FLUME_TYPES.contains(&&*name.to_lowercase());
-        let error = match is_flumes {
-            true => {
-                Diagnostic::error(format!("this version has no {what} of Flume's type `{name}`"))
-                    .help(all)
-            }
-            false => Diagnostic::error(format!("unknown {what} type `{name}`"))
-                .suggest(&name, names, all),
-        };
-        settings.report("type", error);
-    }
-    None
 }
 
 struct Wiring<'a> {

@@ -2,14 +2,15 @@
 //! default, its check and its entry in the manual.
 
 use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::properties::Property;
-use super::{Diagnostic, Place, Severity, Value};
+use super::{Defines, Diagnostic, Place, Severity, Value};
 
 /// A key as the manual shows it.
 #[derive(Clone, Debug)]
 pub(crate) struct Declared {
-    pub name: &'static str,
+    pub name: String,
     pub help: String,
     pub usage: Usage,
 }
@@ -39,6 +40,9 @@ pub struct Settings {
     /// The key that sets how many events go in a batch, and its value.
     pub(crate) batch: Option<(&'static str, usize)>,
     diagnostics: Vec<Diagnostic>,
+    pub(super) defines: Defines,
+    /// Of all that the component was made from, to tell whether a reload changes it.
+    digest: DefaultHasher,
 }
 
 /// A key about to be read.
@@ -59,7 +63,11 @@ impl Settings {
         let anchor = values.get("type").map(|property| property.place.clone()).or(anchor);
         let unread =
             values.iter().map(|(key, property)| (key.clone(), property.place.clone())).collect();
+        let mut digest = DefaultHasher::new();
+        values.iter().for_each(|(key, property)| (key, &property.value).hash(&mut digest));
         Self {
+            defines: Defines::default(),
+            digest,
             prefix,
             anchor,
             values,
@@ -73,6 +81,75 @@ impl Settings {
     /// Declares a key, with a sentence or two for the manual.
     pub fn key(&mut self, name: &'static str, help: impl Into<String>) -> Key<'_> {
         Key { settings: self, name, help: help.into() }
+    }
+
+    /// Declares and reads every key that starts with `prefix`, which ends in a dot. Gives each
+    /// value by the rest of its key.
+    pub fn under<T: Value>(
+        &mut self,
+        prefix: impl Into<String>,
+        help: impl Into<String>,
+    ) -> BTreeMap<String, T> {
+        let name = prefix.into();
+        let keys: Vec<_> =
+            self.values.keys().filter(|key| key.starts_with(&name)).cloned().collect();
+        let read = |key: String| Some((key[name.len()..].to_owned(), self.parse(&key, T::parse)?));
+        let values = keys.into_iter().filter_map(read).collect();
+        self.declared.push(Declared {
+            name,
+            help: help.into(),
+            usage: Usage::Default("none".into()),
+        });
+        values
+    }
+
+    /// Reads the keys after `name.` as the settings of a part, such as one interceptor. `listed_in`
+    /// is the key to point at when one of them is missing.
+    pub(crate) fn nested<T>(
+        &mut self,
+        name: &str,
+        listed_in: &str,
+        read: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let own = |key: &str| Some(key.strip_prefix(name)?.strip_prefix('.')?.to_owned());
+        let values = self.values.iter().filter_map(|(key, value)| Some((own(key)?, value.clone())));
+        let anchor = self.place(listed_in).or(self.anchor.as_ref()).cloned();
+        let mut part = Self::new(self.full_name(name), anchor, values.collect());
+        part.defines = self.defines.clone();
+        self.unread.retain(|key, _| own(key).is_none());
+        let value = read(&mut part);
+        self.depends_on(part.digest());
+        self.diagnostics.extend(part.finish());
+        value
+    }
+
+    /// The value of `-Dname`.
+    pub(crate) fn system(&self, name: &str) -> Option<&str> {
+        self.defines.get(name)
+    }
+
+    /// Has a reload restart the component when this changes, though its keys do not.
+    pub(crate) fn depends_on(&mut self, content: impl Hash) {
+        content.hash(&mut self.digest);
+    }
+
+    pub(crate) fn digest(&self) -> u64 {
+        self.digest.finish()
+    }
+
+    fn parse<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        self.unread.remove(key);
+        let text = self.text(key)?;
+        let comment = "a comment needs a line of its own; here `#` is part of the value";
+        let has_comment = text.contains(" #") || text.contains("\t#");
+        let value = parse(text);
+        match &value {
+            Ok(_) if has_comment => self.warn(key, "seems to end in a comment", comment),
+            Ok(_) => {}
+            Err(_) if has_comment => self.error(key, "has a bad value", comment),
+            Err(expected) => self.error(key, "has a bad value", format!("expected {expected}")),
+        }
+        value.ok()
     }
 
     /// Accepts a key that has no job here, with a note. A name that ends in a dot is a prefix.
@@ -138,9 +215,14 @@ impl Settings {
     }
 
     fn dismiss(&mut self, name: &'static str, reason: &str, usage: Usage) -> Vec<String> {
-        self.declared.push(Declared { name, help: reason.to_owned(), usage });
+        self.declared.push(Declared { name: name.to_owned(), help: reason.to_owned(), usage });
         let matches = |key: &String| key == name || (name.ends_with('.') && key.starts_with(name));
         self.unread.extract_if(.., |key, _| matches(key)).map(|(key, _)| key).collect()
+    }
+
+    /// For a key that other values refer to.
+    pub(super) fn excuse(&mut self, key: &str) {
+        self.unread.remove(key);
     }
 
     /// For a component whose keys cannot be known, because its type is not.
@@ -150,7 +232,7 @@ impl Settings {
 
     pub(crate) fn finish(mut self) -> Vec<Diagnostic> {
         for (key, place) in &self.unread {
-            let known = self.declared.iter().map(|declared| declared.name);
+            let known = self.declared.iter().map(|declared| declared.name.as_str());
             let unknown =
                 Diagnostic::warning(format!("unknown key `{}`", self.full_name(key))).at_key(place);
             self.diagnostics.push(unknown.suggest(
@@ -233,33 +315,7 @@ impl<'s> Key<'s> {
         parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> (Option<T>, &'s mut Settings) {
         let Self { settings, name, help } = self;
-        settings.declared.push(Declared { name, help, usage });
-        settings.unread.remove(name);
-        let Some(text) = settings.text(name).map(str::to_owned) else { return (None, settings) };
-        let comment = "a comment needs a line of its own; here `#` is part of the value";
-        let has_comment = text.contains(" #") || text.contains("\t#");
-        let value = match parse(&text) {
-            _ if text.contains("${") => {
-                settings.error(
-                    name,
-                    "uses `${...}`, which is not supported",
-                    "write the value itself",
-                );
-                None
-            }
-            Ok(value) => {
-                if has_comment {
-                    settings.warn(name, "seems to end in a comment", comment);
-                }
-                Some(value)
-            }
-            Err(expected) => {
-                let help =
-                    if has_comment { comment.to_owned() } else { format!("expected {expected}") };
-                settings.error(name, "has a bad value", help);
-                None
-            }
-        };
-        (value, settings)
+        settings.declared.push(Declared { name: name.to_owned(), help, usage });
+        (settings.parse(name, parse), settings)
     }
 }

@@ -2,6 +2,7 @@
 
 mod budget;
 pub(crate) mod http;
+pub(crate) mod keystore;
 mod listener;
 pub(crate) mod rpc;
 

@@ -1,33 +1,10 @@
 //! Cuts a stream of bytes into batches of lines. No I/O.
 
-use encoding_rs::{Decoder, DecoderResult, Encoding};
+use encoding_rs::{Decoder, DecoderResult};
 use tx::{Batch, BatchBuilder, Size};
 
-use crate::{MAX_EVENT_BYTES, Value};
-
-/// The character set of a connection.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Charset {
-    /// Bytes pass unchanged, valid or not.
-    #[default]
-    Utf8,
-    /// The web's tables read this name as windows-1252; Java does not.
-    Latin1,
-    Other(&'static Encoding),
-}
-
-impl Value for Charset {
-    fn parse(text: &str) -> Result<Self, String> {
-        let name = text.to_lowercase().replace(['-', '_'], "");
-        match (name.as_str(), Encoding::for_label_no_replacement(text.as_bytes())) {
-            ("utf8" | "ascii" | "usascii", _) => Ok(Self::Utf8),
-            ("iso88591" | "latin1", _) => Ok(Self::Latin1),
-            ("utf16", _) => Ok(Self::Other(encoding_rs::UTF_16BE)),
-            (_, Some(encoding)) => Ok(Self::Other(encoding)),
-            _ => Err("a character set, such as `utf-8`, `GBK` or `ISO-8859-1`".into()),
-        }
-    }
-}
+use crate::MAX_EVENT_BYTES;
+use crate::charset::Charset;
 
 pub(super) struct Lines {
     charset: Charset,
@@ -162,6 +139,7 @@ mod tests {
     use rstest::rstest;
 
     use super::*;
+    use crate::Value;
 
     /// The lines and the fault, for input cut into chunks of this size.
     fn read(input: &[u8], chunk: usize, charset: &str) -> (Vec<Vec<u8>>, Option<String>) {

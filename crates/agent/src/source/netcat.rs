@@ -12,9 +12,10 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::mpsc;
 
-use super::lines::{Charset, Lines};
+use super::lines::Lines;
 use super::{Intake, Refusal, Running, Source};
 use crate::Kind;
+use crate::charset::Charset;
 use crate::net::{Address, Held, close_gently};
 
 /// A read grows from the first size to the second while it comes back full.

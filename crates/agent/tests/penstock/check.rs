@@ -89,7 +89,12 @@ fn every_problem_is_listed_at_once_with_its_line_and_a_suggestion() {
 #[case("a.channels.c.dataDirs = C:\\users", "four hex digits")]
 #[case("a.channels.c.encryption.activeKey = k", "cannot encrypt")]
 #[case("a.sources.json.ssl = true", "no TLS")]
-#[case("a.sources.json.type = TAILDIR", "no source of Flume's type `TAILDIR`")]
+#[case("a.sources.json.type = jms", "no source of Flume's type `jms`")]
+#[case("a.sinks = k\na.sinks.k.channel = c\na.sinks.k.type = hbase2", "HBase's REST gateway")]
+#[case(
+    "a.sinks = k\na.sinks.k.channel = c\na.sinks.k.type = com.example.OwnSink",
+    "Flume as a last tier"
+)]
 #[case("a.sources.json.port = 4000\na.sources.lines.port = 4000", "also the port of source lines")]
 #[case("a.channels.c.dataDirs = a.conf", "which is a file")]
 #[case("a.sources.lines.interceptors = i", "no interceptors")]

@@ -11,5 +11,6 @@ mod kafka;
 mod lifecycle;
 mod netcat;
 mod rpc;
+mod substitution;
 mod support;
 mod tools;

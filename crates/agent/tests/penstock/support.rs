@@ -130,7 +130,12 @@ impl Site {
     }
 
     pub(crate) fn run(&self, arguments: &str) -> Outcome {
-        let output = self.command("true", arguments).output().expect("penstock runs");
+        self.run_after("true", arguments)
+    }
+
+    /// Runs a command from a shell that has run `prelude`.
+    pub(crate) fn run_after(&self, prelude: &str, arguments: &str) -> Outcome {
+        let output = self.command(prelude, arguments).output().expect("penstock runs");
         let text = |bytes| String::from_utf8(bytes).expect("it prints UTF-8");
         Outcome {
             status: output.status.code().unwrap_or(-1),

@@ -1,0 +1,50 @@
+//! The `-Dkey=value` arguments, which stand for Java's system properties.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::properties::Property;
+use super::{Diagnostic, Place, Severity};
+
+/// Clones share the record of which have been read.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Defines {
+    all: Arc<BTreeMap<String, Property>>,
+    read: Arc<Mutex<BTreeSet<String>>>,
+}
+
+impl Defines {
+    pub(crate) fn new(arguments: &[String]) -> Self {
+        let property = |(argument, number): (&String, usize)| {
+            let (key, value) = argument.split_once('=').unwrap_or((argument, ""));
+            let place = Place::new("-D".into(), number, argument, key, value);
+            (key.to_owned(), Property { key: key.to_owned(), value: value.to_owned(), place })
+        };
+        Self { all: Arc::new(arguments.iter().zip(1..).map(property).collect()), ..Self::default() }
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<&str> {
+        let property = self.all.get(key)?;
+        self.read.lock().unwrap_or_else(PoisonError::into_inner).insert(key.to_owned());
+        Some(&property.value)
+    }
+
+    /// Those that start with a prefix and a dot, by the rest of their keys.
+    pub(super) fn under(&self, prefix: &str) -> BTreeMap<String, Property> {
+        let own = |(key, property): (&String, &Property)| {
+            let rest = key.strip_prefix(prefix)?.strip_prefix('.')?;
+            self.get(key).map(|_| (rest.to_owned(), property.clone()))
+        };
+        self.all.iter().filter_map(own).collect()
+    }
+
+    /// A note for each that nothing has read.
+    pub(super) fn notes(&self) -> Vec<Diagnostic> {
+        let read = self.read.lock().unwrap_or_else(PoisonError::into_inner);
+        let note = |key| {
+            Diagnostic::new(Severity::Note, format!("`-D{key}` has no effect"))
+                .help("Penstock runs no Java, and this configuration does not use it")
+        };
+        self.all.keys().filter(|key| !read.contains(*key)).map(note).collect()
+    }
+}

@@ -1,0 +1,68 @@
+//! Finding a component's type, and what to say about one that is missing.
+
+use super::{Diagnostic, Settings};
+use crate::Kind;
+
+const LAST_TIER: &str = "keep Flume as a last tier for it: give that agent an `avro` source, and this one an `avro` sink";
+const FIRST_TIER: &str = "keep Flume as a first tier for it: give that agent an `avro` sink, and this one an `avro` source";
+
+/// Flume's components that Penstock lacks: a part of the name, and the nearest thing.
+#[rustfmt::skip]
+const LACKING: [(&str, &str, &str); 17] = [
+    ("source", "jms", "have the broker bridge to `http` or Kafka"),
+    ("source", "scribe", "`thrift` takes Flume's own Thrift calls, and `netcat` plain lines"),
+    ("source", "twitter", "`exec` can run a program that prints the feed"),
+    ("source", "avrolegacy", "`avro` takes the calls of Flume 1.x"),
+    ("source", "thriftlegacy", "`thrift` takes the calls of Flume 1.x"),
+    ("source", "embedded", "`avro` takes events from an embedded agent"),
+    ("channel", "jdbc", "`file` is as durable"),
+    ("channel", "pseudotxn", "`memory` is the nearest"),
+    ("sink", "hive", "`hdfs` can write the files of an external table"),
+    ("sink", "hbase", "`http` can post to HBase's REST gateway"),
+    ("sink", "irc", "`http` can post to a web hook"),
+    ("sink", "morphline", "`http` can post to Solr's update handler"),
+    ("sink", "elasticsearch", "`http` can post to the bulk API"),
+    ("sink", "kite", "`hdfs` can write Avro files"),
+    ("sink", "kudu", "Kafka is the usual way there"),
+    ("interceptor", "morphline", "`regex_extractor` and `search_replace` are the nearest"),
+    ("filter", "hadoop", "`external` can run a program that reads the credential store"),
+];
+
+/// Reads a component's type, and the keys of that type.
+pub(crate) fn configure<T>(settings: &mut Settings, what: &str, kinds: &[Kind<T>]) -> Option<T> {
+    let name: String = settings.key("type", "").required();
+    if let Some(kind) = kinds.iter().find(|kind| kind.is_named(&name)) {
+        return Some((kind.configure)(settings));
+    }
+    settings.excuse_unread();
+    if !name.is_empty() {
+        settings.report("type", missing(what, &name, kinds.iter().map(|kind| kind.name).collect()));
+    }
+    None
+}
+
+fn missing(what: &str, name: &str, known: Vec<&str>) -> Diagnostic {
+    let all = format!("the {what} types are {}", known.join(", "));
+    let (is_flumes, is_class) = (name.starts_with("org.apache.flume."), name.contains('.'));
+    let lower = name.to_lowercase();
+    let lacking = LACKING.iter().find(|(kind, part, _)| *kind == what && lower.contains(part));
+    let tier = if what == "source" { FIRST_TIER } else { LAST_TIER };
+    match lacking {
+        Some((.., nearest)) if is_flumes || !is_class => {
+            Diagnostic::error(format!("Penstock has no {what} of Flume's type `{name}`"))
+                .help(format!("{nearest}; or {tier}"))
+        }
+        _ if is_flumes && lower.contains("kafka") && !cfg!(feature = "kafka") => {
+            Diagnostic::error(format!("this build has no Kafka {what}"))
+                .help("build it with the `kafka` feature")
+        }
+        _ if is_flumes => {
+            Diagnostic::error(format!("Penstock has no {what} of Flume's type `{name}`")).help(all)
+        }
+        _ if is_class => {
+            Diagnostic::error(format!("`{name}` is a Java class, and Penstock runs no Java"))
+                .help(format!("{tier}; {all}"))
+        }
+        _ => Diagnostic::error(format!("unknown {what} type `{name}`")).suggest(name, known, all),
+    }
+}

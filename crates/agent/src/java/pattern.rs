@@ -1,0 +1,293 @@
+//! Regular expressions and replacements, with Java's meaning.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::syntax::{LINE_ENDS, translate};
+use crate::Value;
+
+/// Steps back in one search, for patterns with look-around, back-references or possessives.
+const MAX_BACKTRACKING: usize = 10_000_000;
+const MAX_PATTERN_BYTES: usize = 64 << 10;
+
+/// A search was given up.
+#[derive(Debug)]
+pub(crate) struct TooComplex;
+
+impl std::fmt::Display for TooComplex {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the regular expression backtracks too much on this text")
+    }
+}
+
+impl std::error::Error for TooComplex {}
+
+/// Where the whole match is, and then each group that took part.
+pub(crate) type Groups = Vec<Option<Range<usize>>>;
+
+#[derive(Debug)]
+struct Engines {
+    plain: Option<regex::Regex>,
+    exact: fancy_regex::Regex,
+}
+
+/// A compiled pattern. Clones share it.
+#[derive(Clone, Debug)]
+pub(crate) struct Pattern {
+    anywhere: Arc<Engines>,
+    whole: Arc<Engines>,
+    has_dollar: bool,
+}
+
+impl Default for Pattern {
+    fn default() -> Self {
+        Self::parse("").expect("the empty pattern is valid")
+    }
+}
+
+impl Value for Pattern {
+    fn parse(text: &str) -> Result<Self, String> {
+        let expected = |problem: &str| format!("a Java regular expression, but {problem}");
+        if text.len() > MAX_PATTERN_BYTES {
+            return Err(expected("it is over 64 KiB"));
+        }
+        let translation = translate(text).map_err(|problem| expected(&problem))?;
+        let compile = |before: &str, after: &str| {
+            let exact =
+                fancy_regex::RegexBuilder::new(&[before, &translation.exact, after].concat())
+                    .backtrack_limit(MAX_BACKTRACKING)
+                    .build()
+                    .map_err(|error| expected(&describe(&error)))?;
+            let plain = regex::Regex::new(&[before, &translation.plain, after].concat()).ok();
+            let plain = plain.filter(|_| !translation.needs_exact);
+            Ok::<_, String>(Arc::new(Engines { plain, exact }))
+        };
+        let (anywhere, whole) = (compile("", "")?, compile(r"\A(?:", r")\z")?);
+        Ok(Self { anywhere, whole, has_dollar: translation.has_dollar })
+    }
+}
+
+/// Without positions, which are those of the translation.
+fn describe(error: &fancy_regex::Error) -> String {
+    match error {
+        fancy_regex::Error::ParseError(_, problem) => problem.to_string().to_lowercase(),
+        other => other.to_string().lines().last().unwrap_or_default().to_lowercase(),
+    }
+}
+
+impl Pattern {
+    fn plain<'a>(&self, engines: &'a Engines, text: &str) -> Option<&'a regex::Regex> {
+        engines.plain.as_ref().filter(|_| !(self.has_dollar && text.ends_with(LINE_ENDS)))
+    }
+
+    fn test(&self, engines: &Engines, bytes: &[u8]) -> Result<bool, TooComplex> {
+        let text = str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::from);
+        match self.plain(engines, &text) {
+            Some(plain) => Ok(plain.is_match(&text)),
+            None => engines.exact.is_match(&*text).map_err(|_| TooComplex),
+        }
+    }
+
+    /// Whether it matches anywhere. As in Java, a byte that is not UTF-8 is read as U+FFFD.
+    pub(crate) fn search(&self, bytes: &[u8]) -> Result<bool, TooComplex> {
+        self.test(&self.anywhere, bytes)
+    }
+
+    /// As [`search`](Self::search), where giving up is no match.
+    pub(crate) fn is_found(&self, bytes: &[u8]) -> bool {
+        self.search(bytes).unwrap_or(false)
+    }
+
+    /// As [`is_found`](Self::is_found), for all of the text.
+    pub(crate) fn matches_whole(&self, bytes: &[u8]) -> bool {
+        self.test(&self.whole, bytes).unwrap_or(false)
+    }
+
+    /// The number of capturing groups.
+    pub(crate) fn groups(&self) -> usize {
+        self.anywhere.exact.captures_len() - 1
+    }
+
+    /// The first match that starts at or after a byte.
+    pub(crate) fn find(&self, text: &str, from: usize) -> Result<Option<Groups>, TooComplex> {
+        Ok(match self.plain(&self.anywhere, text) {
+            Some(plain) => plain
+                .captures_at(text, from)
+                .map(|found| found.iter().map(|group| Some(group?.range())).collect()),
+            None => (self.anywhere.exact.captures_from_pos(text, from).map_err(|_| TooComplex)?)
+                .map(|found| found.iter().map(|group| Some(group?.range())).collect()),
+        })
+    }
+
+    /// Calls `visit` with every match, as Java's `find` goes through them, until it says no.
+    fn each(
+        &self,
+        text: &str,
+        mut visit: impl FnMut(Range<usize>, &Groups) -> bool,
+    ) -> Result<(), TooComplex> {
+        let mut from = 0;
+        while let Some(groups) = self.find(text, from)? {
+            let found = groups[0].clone().unwrap_or(from..from);
+            let next = text[found.end..].chars().next().map(char::len_utf8);
+            from = found.end + if found.is_empty() { next.unwrap_or(1) } else { 0 };
+            if !visit(found, &groups) || from > text.len() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The pieces between matches.
+    pub(crate) fn split<'t>(&self, text: &'t str) -> Result<Vec<&'t str>, TooComplex> {
+        let (mut pieces, mut start) = (Vec::new(), 0);
+        self.each(text, |found, _| {
+            pieces.push(&text[start..found.start]);
+            start = found.end;
+            true
+        })?;
+        pieces.push(&text[start..]);
+        Ok(pieces)
+    }
+
+    /// Replaces every match. It is borrowed if there is none. Once the result is over
+    /// `max_bytes`, it is returned unfinished.
+    pub(crate) fn replace_all<'t>(
+        &self,
+        text: &'t str,
+        replacement: &Replacement,
+        max_bytes: usize,
+    ) -> Result<Cow<'t, str>, TooComplex> {
+        let (mut result, mut start) = (None, 0);
+        self.each(text, |found, groups| {
+            let result = result.get_or_insert_with(|| String::with_capacity(text.len()));
+            *result += &text[start..found.start];
+            start = found.end;
+            replacement.0.iter().all(|part| {
+                *result += match part {
+                    Part::Text(literal) => literal,
+                    Part::Group(group) => groups[*group].clone().map_or("", |range| &text[range]),
+                };
+                result.len() <= max_bytes
+            })
+        })?;
+        Ok(result.map_or(text.into(), |result| (result + &text[start..]).into()))
+    }
+
+    /// Reads a replacement: `$1` and `${name}` are groups, and a backslash quotes what follows.
+    pub(crate) fn replacement(&self, mut text: &str) -> Result<Replacement, String> {
+        let mut parts = Vec::new();
+        while let Some(at) = text.find(['$', '\\']) {
+            parts.push(Part::Text(text[..at].to_owned()));
+            let (part, rest) = match text[at..].split_at(1) {
+                ("$", rest) => self.group_reference(rest)?,
+                (_, rest) => {
+                    let quoted = rest.chars().next().ok_or("it ends in a backslash")?;
+                    (Part::Text(quoted.into()), &rest[quoted.len_utf8()..])
+                }
+            };
+            parts.push(part);
+            text = rest;
+        }
+        parts.push(Part::Text(text.to_owned()));
+        Ok(Replacement(parts))
+    }
+
+    fn group_reference<'t>(&self, text: &'t str) -> Result<(Part, &'t str), String> {
+        if let Some((name, rest)) = text.strip_prefix('{').and_then(|text| text.split_once('}')) {
+            let group = self.anywhere.exact.capture_names().position(|own| own == Some(name));
+            return Ok((Part::Group(group.ok_or(format!("there is no group `{name}`"))?), rest));
+        }
+        // As many digits as still name a group.
+        let digits = text.bytes().take(9).take_while(u8::is_ascii_digit).count();
+        let names_a_group = |length: usize| {
+            let group = text[..length].parse().ok().filter(|group| *group <= self.groups())?;
+            Some((Part::Group(group), &text[length..]))
+        };
+        (1..=digits).rev().find_map(names_a_group).ok_or_else(|| match digits {
+            0 => "`$` is followed by no group; write `\\\\$` for itself".into(),
+            _ => format!("there is no group {}", &text[..1]),
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Part {
+    Text(String),
+    Group(usize),
+}
+
+/// What to put in place of a [`Pattern`]'s matches.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Replacement(Vec<Part>);
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use rstest::rstest;
+
+    use super::*;
+
+    /// `cargo xtask interop flume` has Java confirm the same kinds of case.
+    #[rstest]
+    #[case(r"\b\d{12}(\d{4})\b", "卡1234567890123456号", "****$1", "卡****3456号")]
+    #[case(r"\w+", "aé1 ٣", "<$0>", "<a>é<1> ٣")]
+    #[case(r"(?U)\w+", "aé1", "<$0>", "<aé1>")]
+    #[case(r"end$", "end end\r", "X", "end X\r")]
+    #[case(r"$", "a\r\n", "X", "aX\r\nX")]
+    #[case(r"(?m)^|$", "a\r\nb", "|", "|a|\r\n|b|")]
+    #[case(r".+", "a\rb\u{2028}c", "x", "x\rx\u{2028}x")]
+    #[case(r"(?s).+", "a\nb", "x", "x")]
+    #[case(r"a*", "baac", "-", "-b--c-")]
+    #[case(r"a*+a", "aaa", "x", "aaa")]
+    #[case(r"(?<=id=)(?<n>\d)\k<n>\1", "id=111", r"${n}0\$", "id=10$")]
+    #[case(r"(a)|b", "ab", "[$12]", "[a2][2]")]
+    #[case(r"[\w-.~~]+|[]]|\<", "a-.~ ]<", "x", "x xx")]
+    #[case(r"[a-z&&[^aeiou]]", "abe", "x", "axe")]
+    #[case(r"\Q.*\E+\u0041\x42\0103\cI", ".**ABC\t", "x", "x")]
+    #[case(r"(?ix) a \  b # note", "A B", "x", "x")]
+    #[case(r"\p{Alpha}+\p{IsHan}\P{L}", "éab中!", "x", "éx")]
+    fn matches_are_javas(
+        #[case] pattern: &str,
+        #[case] text: &str,
+        #[case] with: &str,
+        #[case] expected: &str,
+    ) {
+        let pattern = Pattern::parse(pattern).unwrap();
+        let replacement = pattern.replacement(with).unwrap();
+        assert_eq!(pattern.replace_all(text, &replacement, 100).unwrap(), expected);
+    }
+
+    #[rstest]
+    #[case("(a", "`)` is missing at character 2")]
+    #[case("[a", "`]` is missing")]
+    #[case("{\"a\"}", "starts no repetition")]
+    #[case(r"\y", r"`\y` is not supported")]
+    #[case("*.log", "expected")]
+    fn a_bad_pattern_is_explained(#[case] pattern: &str, #[case] problem: &str) {
+        let error = format!("expected {}", Pattern::parse(pattern).unwrap_err());
+        assert!(error.contains(problem), "{error}");
+    }
+
+    #[test]
+    fn a_whole_match_tries_every_alternative() {
+        let pattern = Pattern::parse(r"a|a.\.log").unwrap();
+        let names: [&[u8]; 3] = [b"a\xff.log", b"a1.log.1", b"a1.log\n"];
+        assert_eq!(names.map(|name| pattern.matches_whole(name)), [true, false, false]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn both_engines_agree(source in r"[-ab1é()\[\]\\^$.|*+?{},dwQE]{0,7}", text in "[ab1é -]{0,6}") {
+            if let Ok(pattern) = Pattern::parse(&source) {
+                let exact = pattern.anywhere.exact.is_match(text.as_str()).unwrap();
+                prop_assert_eq!(pattern.is_found(text.as_bytes()), exact);
+            }
+        }
+    }
+}
