@@ -8,7 +8,7 @@ use queue_index::PutId;
 use tx::parts::{
     DiskLease, DiskTier, Hub, MAX_WRITING_BYTES, MemoryLease, Settled, Store, numbers_at,
 };
-use tx::{Batch, Bound, PutError, Receipt, SaveError, Shortage, Size, Stats, TakeError};
+use tx::{Batch, Bound, FillLimit, PutError, Receipt, SaveError, Shortage, Size, Stats, TakeError};
 use wal_core::task::{Mutex, Signal, earliest};
 
 use crate::policy::{self, Tier, Waiting};
@@ -31,12 +31,16 @@ pub(crate) struct Lease {
 }
 
 impl HybridStore {
+    /// The events that count against the capacity.
+    fn used(&self, state: &State) -> u64 {
+        let (memory, disk) = (state.memory.index.counts(), self.disk.counts());
+        memory.putting + memory.depth() + disk.ready + disk.leased
+    }
+
     /// Why a batch cannot be accepted at present, whichever tier it would go to.
     fn bound(&self, state: &mut State, size: Size) -> Option<Bound> {
-        let (memory, disk) = (state.memory.index.counts(), self.disk.counts());
-        let used = memory.putting + memory.depth() + disk.ready + disk.leased;
         let capacity = self.options.file.capacity.saturating_add(self.options.memory_capacity);
-        if size.events as u64 > capacity.saturating_sub(used) {
+        if size.events as u64 > capacity.saturating_sub(self.used(state)) {
             return Some(Bound::Events(capacity));
         }
         if state.unstored().next().is_none() && state.appends_in_flight == 0 {
@@ -120,6 +124,11 @@ impl Store for HybridStore {
         Ok(id)
     }
 
+    /// The memory tier is no bound: what passes it goes to disk.
+    fn stays_within(&self, size: Size, limit: FillLimit) -> bool {
+        self.disk.stays_within(self.used(&self.state.lock()), size, limit)
+    }
+
     fn unclaim(&self, id: PutId) {
         self.state.lock().unclaim(id);
     }
@@ -187,6 +196,11 @@ impl Store for HybridStore {
         Ok(batches)
     }
 
+    fn put_unix_millis(&self, lease: &Lease) -> Option<u64> {
+        let on_disk = lease.disk.as_ref().and_then(|disk| disk.unix_millis);
+        on_disk.or(lease.memory.as_ref().and_then(|(memory, _)| memory.unix_millis))
+    }
+
     fn renew(&self, lease: &Lease, deadline: Instant) -> bool {
         let index = &mut self.state.lock().memory.index;
         lease.disk.as_ref().is_none_or(|disk| self.disk.renew(disk.id, deadline))
@@ -234,6 +248,7 @@ impl Store for HybridStore {
         for entry in state.memory.entries.values() {
             if entry.extra.passing {
                 stats.disk_events += entry.pending;
+                stats.disk_event_bytes += entry.size().bytes;
             } else {
                 stats.memory_events += entry.pending;
                 stats.memory_bytes += entry.size().bytes;
@@ -248,6 +263,10 @@ impl Store for HybridStore {
         drop(state);
         stats.oldest_age = in_memory.max(has_backlog.then(|| self.disk.oldest_age()).flatten());
         stats
+    }
+
+    fn free_disk_bytes(&self) -> Option<u64> {
+        self.disk.free_bytes()
     }
 
     fn save(self: &Arc<Self>) -> Result<(), SaveError> {

@@ -1,7 +1,9 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use crate::{Batch, PutError, Reserving, SaveError, Size, Take, TakeError, Taking};
+use crate::{
+    Batch, FillLimit, Latencies, PutError, Reserving, SaveError, Size, Take, TakeError, Taking,
+};
 
 /// A bounded, transactional queue of events, for any number of putters and takers.
 ///
@@ -10,6 +12,12 @@ use crate::{Batch, PutError, Reserving, SaveError, Size, Take, TakeError, Taking
 pub trait Channel: Debug + Send + Sync {
     /// Joins the line for room for a batch of this size.
     fn reserve_async(&self, size: Size) -> Reserving;
+
+    /// The awaitable [`reserve_within`](Self::reserve_within). The default suits a channel that
+    /// has no bounds.
+    fn reserve_within_async(&self, size: Size, _limit: FillLimit) -> Reserving {
+        self.reserve_async(size)
+    }
 
     /// Joins the line for events. The take has at least one event, and is otherwise within
     /// `limits` and [`max_batch`](Self::max_batch). A backlog on disk is read by the thread
@@ -21,6 +29,12 @@ pub trait Channel: Debug + Send + Sync {
 
     /// Gauges and counters. Finding the oldest event's age may read from the disk.
     fn stats(&self) -> Stats;
+
+    /// The free space of the data directory that has the most, as the file system gives it now.
+    /// `None` if the channel has no disk, or no directory answers.
+    fn free_disk_bytes(&self) -> Option<u64> {
+        None
+    }
 
     /// Writes and syncs whatever has been put so far. Puts and takes go on.
     ///
@@ -43,6 +57,22 @@ pub trait Channel: Debug + Send + Sync {
         self.reserve_async(size).wait(keep_alive)
     }
 
+    /// As [`reserve`](Self::reserve), but waits until the batch would leave the channel within
+    /// this share of each of its bounds: events, bytes of memory unless those overflow to a disk,
+    /// and bytes of disk, whether a limit or the free space sets them. An empty channel admits any
+    /// batch that fits at all. Ordinary reservations always go first.
+    ///
+    /// # Errors
+    /// As [`reserve`](Self::reserve).
+    fn reserve_within(
+        &self,
+        size: Size,
+        limit: FillLimit,
+        keep_alive: Duration,
+    ) -> Result<crate::Permit, PutError> {
+        self.reserve_within_async(size, limit).wait(keep_alive)
+    }
+
     /// Reserves, puts, and waits until the batch is [acknowledged](crate::Receipt::acknowledged).
     ///
     /// # Errors
@@ -62,7 +92,7 @@ pub trait Channel: Debug + Send + Sync {
 
 /// A channel's gauges, and its counters since it was opened.
 ///
-/// `recovered + put = taken + lost + depth` at every moment.
+/// `recovered + put = taken + lost + dropped + depth` at every moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -74,8 +104,10 @@ pub struct Stats {
     pub memory_events: u64,
     /// The rest of `depth`.
     pub disk_events: u64,
-    /// The buffers that a memory tier keeps.
+    /// The buffers that a memory tier keeps for `memory_events`.
     pub memory_bytes: u64,
+    /// The bytes that `disk_events` take on disk. The events of one file count as equally large.
+    pub disk_event_bytes: u64,
     /// The size of the channel's files.
     pub disk_bytes: u64,
     /// How long ago the oldest event that is not done was put.
@@ -97,10 +129,18 @@ pub struct Stats {
     pub taken: u64,
     /// Events lost with damaged or deleted files.
     pub lost: u64,
+    /// Events that an operator's tool discarded.
+    pub dropped: u64,
     /// Takes that outlived the lease timeout.
     pub expired_leases: u64,
     /// Syncs of the log.
     pub syncs: u64,
+    /// How long they took.
+    pub sync_latency: Latencies,
+    /// For how long at least one putter has been waiting for room, a wait in progress included.
+    pub backpressure: Duration,
+    /// The waits of all putters added up, likewise.
+    pub put_wait: Duration,
     /// Events whose write or sync failed.
     pub write_errors: u64,
     /// Takes that failed to read.

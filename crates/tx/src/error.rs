@@ -1,6 +1,6 @@
 //! One error type for each kind of operation.
 
-use crate::{Size, StorageError};
+use crate::{FillLimit, Size, StorageError};
 
 /// Why a put was refused or failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -60,6 +60,9 @@ pub enum Bound {
     /// Its files are full and it cannot add another.
     #[error("{0}")]
     Disk(wal_core::Shortage),
+    /// The share of its bounds that this putter keeps within.
+    #[error("the batch would fill it beyond {0}, and the rest is kept for those who cannot wait")]
+    Share(FillLimit),
 }
 
 /// Why a take failed. Its events stay in the channel.

@@ -5,7 +5,7 @@ use std::pin::{Pin, pin};
 use std::task::Poll;
 use std::time::Duration;
 
-use crate::{Batch, Channel, Permit, PutError, Receipt};
+use crate::{Batch, Channel, FillLimit, Permit, PutError, Receipt, Reserving};
 
 /// Batches for several channels, each channel at most once.
 ///
@@ -16,6 +16,7 @@ use crate::{Batch, Channel, Permit, PutError, Receipt};
 #[must_use = "nothing is put until `put` is called"]
 pub struct FanOut<'a> {
     legs: Vec<Leg<'a>>,
+    limit: Option<FillLimit>,
 }
 
 #[derive(Debug)]
@@ -24,6 +25,7 @@ struct Leg<'a> {
     channel: &'a dyn Channel,
     batch: Batch,
     required: bool,
+    limit: Option<FillLimit>,
 }
 
 /// What a [`FanOut`] put.
@@ -51,12 +53,22 @@ pub struct FanOutError {
 impl<'a> FanOut<'a> {
     /// Adds a channel that must take its batch.
     pub fn required(&mut self, channel: &'a dyn Channel, batch: Batch) {
-        self.legs.push(Leg { place: self.legs.len(), channel, batch, required: true });
+        self.add(channel, batch, true);
     }
 
     /// Adds a channel that gets its batch only if it has room at once.
     pub fn optional(&mut self, channel: &'a dyn Channel, batch: Batch) {
-        self.legs.push(Leg { place: self.legs.len(), channel, batch, required: false });
+        self.add(channel, batch, false);
+    }
+
+    fn add(&mut self, channel: &'a dyn Channel, batch: Batch, required: bool) {
+        self.legs.push(Leg { place: self.legs.len(), channel, batch, required, limit: self.limit });
+    }
+
+    /// Keeps [within this share](Channel::reserve_within) of the channels that are added from
+    /// now on, optional ones too.
+    pub fn within(&mut self, limit: FillLimit) {
+        self.limit = Some(limit);
     }
 
     /// Waits up to `keep_alive` in all for room, then puts.
@@ -66,7 +78,7 @@ impl<'a> FanOut<'a> {
     pub fn put(mut self, keep_alive: Duration) -> Result<Receipts, FanOutError> {
         let (mut permits, mut deadline) = (Vec::new(), None);
         for leg in self.ordered()? {
-            let reserving = leg.channel.reserve_async(leg.batch.size());
+            let reserving = leg.reserve();
             let deadline = *deadline.get_or_insert(reserving.channel.scheduler().after(keep_alive));
             permits.push(reserving.wait_until(deadline).map_err(leg.blame())?);
         }
@@ -84,7 +96,7 @@ impl<'a> FanOut<'a> {
         let mut give_up = pin!(give_up);
         let mut permits = Vec::new();
         for leg in self.ordered()? {
-            let mut reserving = leg.channel.reserve_async(leg.batch.size());
+            let mut reserving = leg.reserve();
             let outcome = poll_fn(|context| match Pin::new(&mut reserving).poll(context) {
                 Poll::Ready(outcome) => Poll::Ready(Some(outcome)),
                 Poll::Pending => give_up.as_mut().poll(context).map(|()| None),
@@ -115,10 +127,10 @@ impl<'a> FanOut<'a> {
             let blame = leg.blame();
             receipts.required.push((leg.place, permit.put(leg.batch).map_err(blame)?));
         }
-        for Leg { place, channel, batch, .. } in legs {
-            let permit = channel.reserve(batch.size(), Duration::ZERO);
-            if let Err(error) = permit.and_then(|permit| permit.put(batch)) {
-                receipts.missed.push((place, error));
+        for leg in legs {
+            let permit = leg.reserve().wait(Duration::ZERO);
+            if let Err(error) = permit.and_then(|permit| permit.put(leg.batch)) {
+                receipts.missed.push((leg.place, error));
             }
         }
         Ok(receipts)
@@ -126,6 +138,13 @@ impl<'a> FanOut<'a> {
 }
 
 impl Leg<'_> {
+    fn reserve(&self) -> Reserving {
+        match self.limit {
+            Some(limit) => self.channel.reserve_within_async(self.batch.size(), limit),
+            None => self.channel.reserve_async(self.batch.size()),
+        }
+    }
+
     fn blame(&self) -> impl FnOnce(PutError) -> FanOutError + use<> {
         let channel = self.place;
         move |error| FanOutError { channel, error }

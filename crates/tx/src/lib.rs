@@ -37,6 +37,7 @@ mod error;
 mod event;
 mod fan_out;
 mod file;
+mod fill;
 mod memory;
 #[doc(hidden)]
 pub mod parts;
@@ -51,7 +52,8 @@ pub use fan_out::{FanOut, FanOutError, Receipts};
 #[doc(hidden)]
 pub use file::tools;
 pub use file::{FileChannel, FileOptions, Loss, LossCause, Notice};
+pub use fill::FillLimit;
 pub use memory::{MemoryChannel, MemoryOptions};
 pub use put::{Permit, Receipt, Reserving};
 pub use take::{Take, Taking};
-pub use wal_core::{Durability, Environment, Error as StorageError, Shortage};
+pub use wal_core::{Durability, Environment, Error as StorageError, Latencies, Shortage};

@@ -10,7 +10,9 @@ use wal_core::Environment;
 use wal_core::task::{Mutex, Scheduler, Signal};
 
 use crate::parts::{Front, Hub, MemoryLease, MemoryTier, Outcome, Settled, Store, numbers_at};
-use crate::{Batch, Bound, PutError, Receipt, SaveError, Size, Stats, StorageError, TakeError};
+use crate::{
+    Batch, Bound, FillLimit, PutError, Receipt, SaveError, Size, Stats, StorageError, TakeError,
+};
 
 /// A [`MemoryChannel`]'s bounds.
 #[derive(Clone, Debug)]
@@ -113,6 +115,15 @@ impl Store for MemoryStore {
         Ok(id)
     }
 
+    fn stays_within(&self, size: Size, limit: FillLimit) -> bool {
+        let state = self.state.lock();
+        let counts = state.tier.index.counts();
+        let events = counts.putting + counts.depth();
+        events == 0
+            || limit.allows(events.saturating_add(size.events as u64), self.capacity)
+                && limit.allows(state.bytes.saturating_add(size.bytes), self.byte_capacity)
+    }
+
     fn unclaim(&self, id: PutId) {
         self.state.lock().unclaim(id);
     }
@@ -137,6 +148,10 @@ impl Store for MemoryStore {
 
     fn read(&self, lease: &mut MemoryLease, _: Size) -> Result<Vec<Batch>, TakeError> {
         Ok(std::mem::take(&mut lease.batches))
+    }
+
+    fn put_unix_millis(&self, lease: &MemoryLease) -> Option<u64> {
+        lease.unix_millis
     }
 
     fn renew(&self, lease: &MemoryLease, deadline: Instant) -> bool {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use wal_core::task::Scheduler;
 
@@ -66,6 +66,13 @@ impl Take {
     /// Whether the wait for events timed out.
     pub fn is_empty(&self) -> bool {
         self.batches.is_empty()
+    }
+
+    /// When its oldest event was put, to the millisecond. `None` if it is empty, or the channel
+    /// does not know.
+    pub fn oldest_put(&self) -> Option<SystemTime> {
+        let unix_millis = self.lease.as_ref()?.put_unix_millis()?;
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(unix_millis))
     }
 
     /// Starts the lease timeout afresh. False if the lease has expired.

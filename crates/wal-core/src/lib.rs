@@ -38,6 +38,7 @@
 mod error;
 mod format;
 pub mod fs;
+mod latency;
 mod log;
 mod options;
 mod read;
@@ -50,6 +51,7 @@ pub mod sim;
 pub mod task;
 
 pub use error::{Error, Shortage};
+pub use latency::Latencies;
 #[doc(hidden)]
 pub use log::{Change, Committed, Completion, Observer};
 pub use log::{Commit, Log, Reservation, Usage};

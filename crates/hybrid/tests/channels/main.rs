@@ -3,6 +3,8 @@
 mod contract;
 mod durable;
 mod fan_out;
+mod figures;
+mod fill_limit;
 mod threads;
 mod tiers;
 

@@ -21,7 +21,9 @@ use wal_core::task::Signal;
 
 use self::tier::{Admission, DiskLease, DiskTier, MAX_WRITING_BYTES};
 use crate::parts::{Front, Hub, Settled, Store, Urge, Wait, numbers_at};
-use crate::{Batch, Bound, PutError, Receipt, SaveError, Size, Stats, StorageError, TakeError};
+use crate::{
+    Batch, Bound, FillLimit, PutError, Receipt, SaveError, Size, Stats, StorageError, TakeError,
+};
 
 /// A channel on disk. A batch can be taken, and is acknowledged, once it is synced.
 ///
@@ -74,6 +76,11 @@ impl Store for FileStore {
         Ok(id)
     }
 
+    fn stays_within(&self, size: Size, limit: FillLimit) -> bool {
+        let counts = self.0.counts();
+        self.0.stays_within(counts.putting + counts.depth(), size, limit)
+    }
+
     fn unclaim(&self, id: PutId) {
         self.0.state().unclaim(id);
     }
@@ -102,6 +109,10 @@ impl Store for FileStore {
         self.0.read(lease, limits)
     }
 
+    fn put_unix_millis(&self, lease: &DiskLease) -> Option<u64> {
+        lease.unix_millis
+    }
+
     fn renew(&self, lease: &DiskLease, deadline: Instant) -> bool {
         self.0.renew(lease.id, deadline)
     }
@@ -119,6 +130,10 @@ impl Store for FileStore {
 
     fn stats(&self) -> Stats {
         Stats { oldest_age: self.0.oldest_age(), ..self.0.stats() }
+    }
+
+    fn free_disk_bytes(&self) -> Option<u64> {
+        self.0.free_bytes()
     }
 
     fn save(self: &Arc<Self>) -> Result<(), SaveError> {

@@ -40,13 +40,16 @@ struct Wanted {
 
 impl Wanted {
     fn cut(&self, shelf: &mut Shelf) -> Fetched {
-        Fetched::Events(shelf.cut(self.numbers.clone(), self.bytes, self.at_least_one))
+        Fetched::Events(
+            shelf.cut(self.numbers.clone(), self.bytes, self.at_least_one),
+            shelf.unix_millis,
+        )
     }
 }
 
 enum Fetched {
-    /// Empty if the next event is over the limit.
-    Events(Batch),
+    /// With the time of their put. Empty if the next event is over the limit.
+    Events(Batch, u64),
     /// The events below this number cannot be had.
     Skip(u64),
 }
@@ -66,11 +69,12 @@ impl Shared {
                     Wanted { numbers: numbers.clone(), bytes, at_least_one: batches.is_empty() };
                 match self.fetch(lease.id, run, &wanted)? {
                     Fetched::Skip(until) => numbers.start = until,
-                    Fetched::Events(batch) if batch.is_empty() => {
+                    Fetched::Events(batch, _) if batch.is_empty() => {
                         self.ledger.state.lock().index.give_back(lease.id, numbers.start..u64::MAX);
                         return Ok(batches);
                     }
-                    Fetched::Events(batch) => {
+                    Fetched::Events(batch, unix_millis) => {
+                        lease.unix_millis.get_or_insert(unix_millis);
                         let end = numbers.start + batch.len() as u64;
                         lease.numbers.push(std::mem::replace(&mut numbers.start, end)..end);
                         bytes = bytes.saturating_sub(batch.size().bytes);

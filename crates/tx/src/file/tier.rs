@@ -7,14 +7,16 @@ use std::time::Instant;
 
 use queue_index::{CheckpointFile, Counts, LeaseId, PutId, Run};
 use wal_core::task::{Bell, Mutex, Worker};
-use wal_core::{Committed, Log, Reservation};
+use wal_core::{Committed, Log, Reservation, Segment};
 
 use super::ledger::{Ledger, State};
 use super::reader::Reader;
 use super::rebuild::rebuild;
 use super::{FileOptions, Notice};
 use crate::parts::{Hub, Outcome, Settled};
-use crate::{Batch, Bound, CommitError, PutError, SaveError, Size, Stats, StorageError, TakeError};
+use crate::{
+    Batch, Bound, CommitError, FillLimit, PutError, SaveError, Size, Stats, StorageError, TakeError,
+};
 
 /// The most that batches on their way to the disk may hold in memory, unless one is alone.
 pub const MAX_WRITING_BYTES: u64 = 64 << 20;
@@ -35,6 +37,8 @@ pub struct DiskLease {
     pub(super) runs: Vec<Run>,
     /// The events that have been read.
     pub numbers: Vec<Range<u64>>,
+    /// When the first of them was put.
+    pub unix_millis: Option<u64>,
 }
 
 pub(super) struct Shared {
@@ -123,6 +127,18 @@ impl DiskTier {
         })
     }
 
+    /// [`Store::stays_within`](crate::parts::Store::stays_within), for a channel that holds or
+    /// has room claimed for this many events.
+    pub fn stays_within(&self, events: u64, size: Size, limit: FillLimit) -> bool {
+        let capacity = self.shared.ledger.options.capacity;
+        let has_disk = || {
+            let (used, room) = self.shared.log.fill_with(size.bytes);
+            limit.allows(used, room)
+        };
+        events == 0
+            || limit.allows(events.saturating_add(size.events as u64), capacity) && has_disk()
+    }
+
     /// Queues a batch and returns its numbers. Unless that fails, `then` gets the outcome once
     /// the index has it, with no lock held.
     pub fn append(
@@ -160,7 +176,7 @@ impl DiskTier {
 
     pub fn lease(&self, limits: Size, deadline: Instant) -> Option<DiskLease> {
         let (id, runs) = self.state().index.lease(limits.events as u64, deadline)?;
-        Some(DiskLease { id, runs, numbers: Vec::new() })
+        Some(DiskLease { id, runs, numbers: Vec::new(), unix_millis: None })
     }
 
     pub fn read(&self, lease: &mut DiskLease, limits: Size) -> Result<Vec<Batch>, TakeError> {
@@ -220,6 +236,7 @@ impl DiskTier {
         let (state, usage) = (self.state(), self.shared.log.usage());
         let counts = state.index.counts();
         Stats {
+            disk_event_bytes: self.waiting_bytes(&state),
             depth: counts.ready + counts.leased,
             capacity: self.shared.ledger.options.capacity,
             disk_events: counts.ready + counts.leased,
@@ -227,8 +244,27 @@ impl DiskTier {
             inflight_puts: counts.putting,
             inflight_takes: counts.leased,
             syncs: usage.syncs,
+            sync_latency: usage.sync_latency,
             ..state.counters.clone()
         }
+    }
+
+    /// Each file's frames count by the share of its events that are ready or leased.
+    fn waiting_bytes(&self, state: &State) -> u64 {
+        let share = |segment: &Segment| {
+            let (start, end) = (segment.start(), segment.end());
+            let pending = state.index.pending(segment.records()).into_iter();
+            let own = pending.filter(|(_, pending)| *pending != queue_index::State::Held);
+            let events: u64 = own.map(|(run, _)| run.count).sum();
+            let bytes = u128::from(end.offset - start.offset) * u128::from(events);
+            bytes.checked_div((end.record - start.record).into()).unwrap_or(0) as u64
+        };
+        self.shared.log.segments().iter().map(share).sum()
+    }
+
+    pub fn free_bytes(&self) -> Option<u64> {
+        let FileOptions { data_dirs, environment, .. } = &self.shared.ledger.options;
+        data_dirs.iter().filter_map(|dir| environment.disk.free_bytes(dir).ok()).max()
     }
 
     pub fn oldest_age(&self) -> Option<std::time::Duration> {

@@ -268,6 +268,11 @@ pub fn repair(
 
 /// Commits a take whose events were not delivered, and counts them as dropped.
 pub fn drop_events(channel: &FileChannel, take: Take) -> Result<(), CommitError> {
-    channel.0.store().0.state().dropped += take.len() as u64;
-    take.commit()
+    let (tier, events) = (&channel.0.store().0, take.len() as u64);
+    tier.state().dropped += events;
+    let committed = take.commit();
+    let counters = &mut tier.state().counters;
+    let events = events.min(counters.taken);
+    (counters.taken, counters.dropped) = (counters.taken - events, counters.dropped + events);
+    committed
 }

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use queue_index::PutId;
 use wal_core::task::{Bell, Mutex, Scheduler, Worker};
 
-use super::line::Line;
+use super::line::{Line, Rank};
 use super::{Settled, Store, Turn};
 use crate::{
-    Batch, Bound, Channel, CommitError, Permit, PutError, Receipt, Reserving, SaveError, Size,
-    Stats, StorageError, Take, TakeError, Taking,
+    Batch, Bound, Channel, CommitError, FillLimit, Permit, PutError, Receipt, Reserving, SaveError,
+    Size, Stats, StorageError, Take, TakeError, Taking,
 };
 
 /// How a store reaches the waiters and the timer.
@@ -32,8 +32,8 @@ impl Hub {
         Arc::new(Self {
             scheduler: scheduler.clone(),
             timer,
-            room: Line::new(),
-            events: Line::new(),
+            room: Line::new(scheduler),
+            events: Line::new(scheduler),
         })
     }
 
@@ -54,6 +54,7 @@ pub(crate) trait PutSide: Send + Sync {
 /// A lease that rolls back when dropped.
 pub(crate) trait Leased: Send + Sync {
     fn read(&mut self, limits: Size) -> Result<Vec<Batch>, TakeError>;
+    fn put_unix_millis(&self) -> Option<u64>;
     fn renew(&self) -> bool;
     fn settle(self: Box<Self>, delivered: &[Range<usize>]) -> Settled;
 }
@@ -74,9 +75,29 @@ impl<S: Store> Core<S> {
         self.hub.scheduler.after(self.lease_timeout)
     }
 
-    fn try_claim(self: &Arc<Self>, size: Size) -> Option<Result<Permit, PutError>> {
+    fn join_putters(self: &Arc<Self>, size: Size, limit: Option<FillLimit>) -> Reserving {
+        let core = Arc::clone(self);
+        core.put_attempts.fetch_add(size.events as u64, Relaxed);
+        let rank = if limit.is_some() { Rank::Yielding } else { Rank::Ordinary };
+        let turn = match size.fits(core.max_batch) {
+            true => self.hub.room.join(rank, move || core.try_claim(size, limit)),
+            false => Turn::ready(Err(PutError::TooLarge { size, limit: core.max_batch })),
+        };
+        Reserving { turn, channel: Arc::clone(self) as _ }
+    }
+
+    /// Runs under the line's lock, so no other claim comes between the check and this one.
+    fn try_claim(
+        self: &Arc<Self>,
+        size: Size,
+        limit: Option<FillLimit>,
+    ) -> Option<Result<Permit, PutError>> {
         if self.closed.load(Acquire) {
             return Some(Err(PutError::Closed));
+        }
+        if let Some(limit) = limit.filter(|&limit| !self.store.stays_within(size, limit)) {
+            *self.last_bound.lock() = Bound::Share(limit);
+            return None;
         }
         let deadline = self.deadline();
         match self.store.claim(size, deadline) {
@@ -94,7 +115,7 @@ impl<S: Store> Core<S> {
 
     fn join_takers(self: &Arc<Self>, limits: Size) -> Turn<Result<Box<dyn Leased>, TakeError>> {
         let core = Arc::clone(self);
-        self.hub.events.join(move || {
+        self.hub.events.join(Rank::Ordinary, move || {
             if core.closed.load(Acquire) {
                 return Some(Err(TakeError::Closed));
             }
@@ -156,6 +177,10 @@ impl<S: Store> Leased for Holder<S> {
         self.core.hub.serve();
         self.core.take_attempts.fetch_add(batches.iter().map(|b| b.len() as u64).sum(), Relaxed);
         Ok(batches)
+    }
+
+    fn put_unix_millis(&self) -> Option<u64> {
+        self.core.store.put_unix_millis(self.lease.as_ref()?)
     }
 
     fn renew(&self) -> bool {
@@ -223,13 +248,11 @@ impl<S: Store> Front<S> {
 
 impl<S: Store> Channel for Front<S> {
     fn reserve_async(&self, size: Size) -> Reserving {
-        let core = Arc::clone(&self.core);
-        core.put_attempts.fetch_add(size.events as u64, Relaxed);
-        let turn = match size.fits(core.max_batch) {
-            true => self.core.hub.room.join(move || core.try_claim(size)),
-            false => Turn::ready(Err(PutError::TooLarge { size, limit: core.max_batch })),
-        };
-        Reserving { turn, channel: Arc::clone(&self.core) as _ }
+        self.core.join_putters(size, None)
+    }
+
+    fn reserve_within_async(&self, size: Size, limit: FillLimit) -> Reserving {
+        self.core.join_putters(size, Some(limit))
     }
 
     fn take_async(&self, limits: Size) -> Taking {
@@ -262,11 +285,18 @@ impl<S: Store> Channel for Front<S> {
     fn stats(&self) -> Stats {
         let stats = self.core.store.stats();
         let (put_attempts, take_attempts) = (&self.core.put_attempts, &self.core.take_attempts);
+        let waited = self.core.hub.room.waited();
         Stats {
+            backpressure: waited.by_any,
+            put_wait: waited.by_all,
             put_attempts: put_attempts.load(Relaxed),
             take_attempts: take_attempts.load(Relaxed),
             ..stats
         }
+    }
+
+    fn free_disk_bytes(&self) -> Option<u64> {
+        self.core.store.free_disk_bytes()
     }
 
     fn save(&self) -> Result<(), SaveError> {
@@ -310,6 +340,13 @@ macro_rules! forward_channel {
             fn reserve_async(&self, size: $crate::Size) -> $crate::Reserving {
                 self.0.reserve_async(size)
             }
+            fn reserve_within_async(
+                &self,
+                size: $crate::Size,
+                limit: $crate::FillLimit,
+            ) -> $crate::Reserving {
+                self.0.reserve_within_async(size, limit)
+            }
             fn take_async(&self, limits: $crate::Size) -> $crate::Taking {
                 self.0.take_async(limits)
             }
@@ -318,6 +355,9 @@ macro_rules! forward_channel {
             }
             fn stats(&self) -> $crate::Stats {
                 self.0.stats()
+            }
+            fn free_disk_bytes(&self) -> Option<u64> {
+                self.0.free_disk_bytes()
             }
             fn save(&self) -> Result<(), $crate::SaveError> {
                 self.0.save()

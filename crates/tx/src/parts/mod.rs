@@ -23,7 +23,8 @@ use wal_core::task::Signal;
 
 pub use crate::file::tier::{Admission, DiskLease, DiskTier, MAX_WRITING_BYTES};
 use crate::{
-    Batch, CommitError, PutError, Receipt, SaveError, Size, Stats, StorageError, TakeError,
+    Batch, CommitError, FillLimit, PutError, Receipt, SaveError, Size, Stats, StorageError,
+    TakeError,
 };
 
 /// The outcome of a sync that has yet to happen.
@@ -52,12 +53,21 @@ pub trait Store: Send + Sync + 'static {
 
     /// [`PutError::Full`] makes the caller wait for the next [`Hub::serve`].
     fn claim(self: &Arc<Self>, size: Size, deadline: Instant) -> Result<PutId, PutError>;
+    /// Whether the store is empty, or a claim of this size would leave it within this share of
+    /// each of its bounds. If not, the caller waits for the next [`Hub::serve`].
+    fn stays_within(&self, _size: Size, _limit: FillLimit) -> bool {
+        true
+    }
     fn unclaim(&self, id: PutId);
     fn put(self: &Arc<Self>, id: PutId, batch: Batch) -> Result<Receipt, PutError>;
 
     fn lease(&self, limits: Size, deadline: Instant) -> Option<Self::Lease>;
     /// Fetches the leased events, giving back those beyond the limits. May find none intact.
     fn read(&self, lease: &mut Self::Lease, limits: Size) -> Result<Vec<Batch>, TakeError>;
+    /// When the oldest event that was read had been put, if that is known.
+    fn put_unix_millis(&self, _lease: &Self::Lease) -> Option<u64> {
+        None
+    }
     fn renew(&self, lease: &Self::Lease, deadline: Instant) -> bool;
     /// Ends the lease, with the events at these indexes done.
     fn settle(&self, lease: Self::Lease, delivered: &[Range<usize>]) -> Settled;
@@ -65,6 +75,9 @@ pub trait Store: Send + Sync + 'static {
     /// Does what has fallen due, and returns when to come back.
     fn tick(self: &Arc<Self>, now: Instant) -> Option<Instant>;
     fn stats(&self) -> Stats;
+    fn free_disk_bytes(&self) -> Option<u64> {
+        None
+    }
     fn save(self: &Arc<Self>) -> Result<(), SaveError>;
     fn close(self: &Arc<Self>) -> Result<(), SaveError>;
 }
@@ -75,6 +88,8 @@ pub struct MemoryLease {
     pub id: LeaseId,
     pub numbers: Vec<Range<u64>>,
     pub batches: Vec<Batch>,
+    /// When the first piece was put.
+    pub unix_millis: Option<u64>,
 }
 
 /// Turns indexes into a take into event numbers, each with the piece that it lies in.

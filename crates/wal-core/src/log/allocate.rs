@@ -11,6 +11,7 @@ use super::{Change, Shared};
 use crate::format::Header;
 use crate::fs::Access;
 use crate::segment::Place;
+use crate::task::earliest;
 use crate::{Error, Options, Position, Segment, Shortage};
 
 /// The files that a log keeps whatever its limits say: one to write and one to roll into.
@@ -91,13 +92,14 @@ impl Shared {
         let retry = (tidied.is_err() || wanted > 0).then(|| scheduler.after(RETRY_DELETE));
         let tidied = tidied.map_err(|error| (self.observer)(Change::Trouble(error)));
         let changed = tidied == Ok(true) || self.grow_step(wanted);
+        let (measured, next_measure) = self.measure_step();
         self.state.lock().announce_room();
         // Waking writers for nothing would spin with one that reserves, which rings the
         // allocator, and then lets go because it lacks something else.
-        if wanted > 0 || changed {
+        if wanted > 0 || changed || measured {
             (self.observer)(Change::Room);
         }
-        if changed { Some(scheduler.now()) } else { retry }
+        if changed { Some(scheduler.now()) } else { earliest(retry, next_measure) }
     }
 
     /// Recycles or deletes one file. Returns whether there was one.

@@ -119,8 +119,11 @@ impl Shared {
 
     fn sync(&self, writer: &mut Writer, end: Position) -> Result<(), Error> {
         if let Some((file, _)) = writer.file.as_ref().filter(|_| writer.synced != end) {
+            let scheduler = &self.options.environment.scheduler;
+            let started = scheduler.now();
             file.sync()?;
-            self.state.lock().syncs += 1;
+            let took = scheduler.now() - started;
+            self.state.lock().syncs.record(took);
             writer.synced = end;
             writer.next_sync.take().inspect(|(_, outcome)| outcome.set(Ok(())));
         }

@@ -3,6 +3,7 @@
 mod allocate;
 mod commit;
 mod directory;
+mod fill;
 mod flush;
 mod room;
 mod state;
@@ -24,8 +25,8 @@ use crate::fs::{Access, Handle};
 use crate::segment::Place;
 use crate::task::{Bell, Mutex, Signal, Worker};
 use crate::{
-    Cursor, Damage, Error, Known, LogId, Options, Position, Records, Recovery, Segment, Shortage,
-    format,
+    Cursor, Damage, Error, Known, Latencies, LogId, Options, Position, Records, Recovery, Segment,
+    Shortage, format,
 };
 
 /// How long an append waits for its caller to do the writing, before the flusher does.
@@ -72,6 +73,8 @@ pub struct Usage {
     pub files: usize,
     /// How often commits have been synced since the log was opened.
     pub syncs: u64,
+    /// How long those syncs took.
+    pub sync_latency: Latencies,
 }
 
 struct Shared {
@@ -125,6 +128,7 @@ impl Log {
                 shared.grow().map_err(Error::NoRoom)?;
             }
         }
+        shared.measure();
         let (flusher, allocator) = (Arc::clone(&shared), Arc::clone(&shared));
         let workers = vec![
             Worker::spawn("wal-flush", &shared.flusher, move || {
@@ -371,7 +375,8 @@ impl Log {
     /// The log's use of its disks.
     pub fn usage(&self) -> Usage {
         let state = self.shared.state.lock();
-        Usage { bytes: state.file_bytes, files: state.files, syncs: state.syncs }
+        let State { file_bytes: bytes, files, syncs, .. } = *state;
+        Usage { bytes, files, syncs: syncs.count(), sync_latency: syncs }
     }
 
     /// Refuses further appends and syncs the rest. Segments can still be released.
@@ -419,7 +424,7 @@ fn initial_state(start: &mut Start) -> State {
         writer: Some(Writer { file, committed: start.end, synced: start.end, next_sync: None }),
         failing: None,
         closed: false,
-        syncs: 0,
+        syncs: Latencies::default(),
         reserved: room::Reserved::default(),
         file_bytes: places().map(|place| place.size).sum(),
         files: places().count(),
@@ -429,6 +434,7 @@ fn initial_state(start: &mut Start) -> State {
         released: VecDeque::new(),
         wanted: 0,
         stunted: None,
+        ceiling: fill::Ceiling::default(),
         avoid_until: vec![None; start.directories.len()],
         directories_in_use: start.directories.iter().filter(|dir| dir.joined).count() as u32,
         room_changed: None,

@@ -15,6 +15,10 @@ impl Reserved {
         self.sizes.is_empty()
     }
 
+    pub(super) fn total(&self) -> u64 {
+        self.total
+    }
+
     pub(super) fn add(&mut self, bytes: u64) {
         self.total += bytes;
         *self.sizes.entry(bytes).or_default() += 1;

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::PathBuf;
 use std::time::Instant;
 
+use super::fill::Ceiling;
 use super::flush::Writer;
 use super::room::Reserved;
 use super::{Committed, Reservation};
 use crate::format::{FRAME_HEADER, Prepared};
 use crate::segment::Place;
 use crate::task::Signal;
-use crate::{Error, Segment, Shortage};
+use crate::{Error, Latencies, Segment, Shortage};
 
 /// Told the outcome of an append. Outcomes are given one at a time, in the log's order.
 pub type Completion = Box<dyn FnOnce(std::ops::Range<u64>, Result<Committed, Error>) + Send>;
@@ -47,7 +48,7 @@ pub(super) struct State {
     /// Set while a failure is being handed out, so that nothing overtakes the failed appends.
     pub failing: Option<Error>,
     pub closed: bool,
-    pub syncs: u64,
+    pub syncs: Latencies,
 
     pub reserved: Reserved,
     /// Files ready for use, the longest idle first.
@@ -66,6 +67,7 @@ pub(super) struct State {
     pub wanted: u64,
     /// Why the log could not grow, and when to try again.
     pub stunted: Option<(Shortage, Instant)>,
+    pub ceiling: Ceiling,
     /// For each directory: until when it is passed over, after a failure there.
     pub avoid_until: Vec<Option<Instant>>,
     pub directories_in_use: u32,

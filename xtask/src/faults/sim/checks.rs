@@ -60,8 +60,11 @@ impl Rig {
         if self.channel.is_none() || self.is_dead() {
             return Ok(());
         }
-        let Stats { recovered, put, taken, lost, depth, .. } = stats;
-        ensure!(recovered + put == taken + lost + depth, "the counters do not add up: {stats:?}");
+        let Stats { recovered, put, taken, lost, dropped, depth, .. } = stats;
+        ensure!(
+            recovered + put == taken + lost + dropped + depth,
+            "the counters do not add up: {stats:?}"
+        );
         let memory = Size { events: stats.memory_events as usize, bytes: stats.memory_bytes };
         let within = depth + stats.inflight_puts <= limits.events && memory.fits(limits.memory);
         ensure!(within, "P5: {stats:?} exceeds {limits:?}");

@@ -1,0 +1,78 @@
+//! How full the log is, of all the room that it has or could still get.
+
+use std::time::{Duration, Instant};
+
+use super::{Log, Shared};
+use crate::format::{self, HEADER_BLOCK};
+
+/// Nothing announces what other programs do to the free space, so while anyone asks how full the
+/// log is, it looks this often.
+const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The most that the log's files could take before the disks are full.
+#[derive(Debug, Default)]
+pub(super) struct Ceiling {
+    /// `None` until a directory has answered.
+    bytes: Option<u64>,
+    measured: Option<Instant>,
+    wanted: bool,
+}
+
+impl Log {
+    /// The room that would be in use with another transaction of this many
+    /// [bytes](crate::Records::bytes), and all the room that the byte limit and the free space
+    /// allow. Does no I/O: the observer hears when the free space has been measured again.
+    #[doc(hidden)]
+    pub fn fill_with(&self, bytes: u64) -> (u64, u64) {
+        let options = &self.shared.options;
+        let mut state = self.shared.state.lock();
+        if !std::mem::replace(&mut state.ceiling.wanted, true) {
+            self.shared.allocator.ring();
+        }
+        let ceiling = state.ceiling.bytes.unwrap_or(u64::MAX).min(options.max_bytes);
+        let more_files = ceiling.saturating_sub(state.file_bytes) / options.segment_bytes;
+        let growth = more_files * (options.segment_bytes - 2 * HEADER_BLOCK);
+        let present = state.file_bytes.saturating_sub(state.files as u64 * 2 * HEADER_BLOCK);
+        let released = state.released.iter().map(|segment| segment.place.room());
+        let idle = state.active_room + state.spare_rooms().chain(released).sum::<u64>();
+        let claimed = state.reserved.total().saturating_add(format::disk_bytes(bytes));
+        (present.saturating_sub(idle).saturating_add(claimed), present + growth)
+    }
+}
+
+impl Shared {
+    /// Measures the free space if that is wanted and due. Returns whether it did, and when it
+    /// will be due otherwise.
+    pub(super) fn measure_step(&self) -> (bool, Option<Instant>) {
+        let state = self.state.lock();
+        let Ceiling { wanted, measured, .. } = state.ceiling;
+        drop(state);
+        let due = measured.map(|measured| measured + MEASURE_INTERVAL);
+        if !wanted || due.is_some_and(|due| self.options.environment.scheduler.now() < due) {
+            return (false, due.filter(|_| wanted));
+        }
+        self.measure();
+        (true, None)
+    }
+
+    /// Only the allocator adds and deletes files, so their size cannot change under this.
+    pub(super) fn measure(&self) {
+        let options = &self.options;
+        let disk = &options.environment.disk;
+        let mut free: Vec<u64> =
+            options.directories.iter().filter_map(|dir| disk.free_bytes(dir).ok()).collect();
+        // Directories that give nearly the same figure are taken to share a disk. If they do not,
+        // the ceiling errs on the low side.
+        free.sort_unstable();
+        free.dedup_by(|more, less| *more - *less < options.segment_bytes);
+        let usable = free.iter().map(|free| free.saturating_sub(options.min_free_bytes));
+        let usable = usable.map(|bytes| bytes - bytes % options.segment_bytes);
+        let mut state = self.state.lock();
+        let bytes = usable.reduce(u64::saturating_add).map(|b| b.saturating_add(state.file_bytes));
+        state.ceiling = Ceiling {
+            bytes: bytes.or(state.ceiling.bytes),
+            measured: Some(options.environment.scheduler.now()),
+            wanted: false,
+        };
+    }
+}
