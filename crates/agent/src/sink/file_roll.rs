@@ -1,9 +1,11 @@
 //! Events into local files, a new one at each interval.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::rolling_file::{OutputFile, create_directory, mend_abandoned};
+use super::serializer::{self, Encoder, Schema, Serializer, Unfit};
 use super::{Delivery, Sink, SinkSetup};
 use crate::{Kind, Settings, Value};
 
@@ -14,7 +16,7 @@ const KEPT_BUFFER_BYTES: usize = 4 << 20;
 struct Config {
     directory: PathBuf,
     interval: Duration,
-    newline: bool,
+    serializer: Serializer,
     /// Whether a name has the time of its opening, and not that of the sink's start.
     stamp_each_file: bool,
     prefix: String,
@@ -23,7 +25,7 @@ struct Config {
 
 /// A time, where Flume reads a negative one as zero.
 #[derive(Default)]
-struct Interval(Duration);
+pub(super) struct Interval(pub Duration);
 
 impl Value for Interval {
     fn parse(text: &str) -> Result<Self, String> {
@@ -41,39 +43,47 @@ fn name_part(settings: &mut Settings, key: &'static str, help: &str) -> String {
 }
 
 pub(super) fn kind() -> Kind<SinkSetup> {
-    let summary = "Appends each body to a local file, and syncs it before the events are committed. A file is created \
-        with its first event and never overwritten. After a kill, the next start cuts off an unfinished last line, on \
-        file systems with extended attributes.";
-    Kind::new("file_roll", summary, |settings| {
-        let directory: PathBuf = settings.key("sink.directory", "Where the files go. It is created if it is missing.").required();
-        if let Some(file) = directory.ancestors().find(|path| path.is_file()) {
-            let problem = format!("cannot be a directory while {} is a file", file.display());
-            settings.warn("sink.directory", problem, "until it can, events wait in the channel");
-        }
-        let Interval(interval) = settings.key("sink.rollInterval", "How long a file is written to. With 0, there is one file for each start.").or("30s");
-        let batch_size = settings.key("sink.batchSize", "The most events that share one sync.").batch_size(100);
-        settings.key("sink.serializer", "The body alone; headers are not written.").one_of(&[
-            ("text", ()),
-            ("org.apache.flume.serialization.BodyTextEventSerializer$Builder", ()),
-        ]);
-        let config = Config {
-            directory,
-            interval,
-            newline: settings.key("sink.serializer.appendNewline", "Whether each body is followed by LF.").or("true"),
-            stamp_each_file: settings
-                .key("sink.pathManager", "`DEFAULT` names files `<start time in ms>-<n>`. `ROLLTIME` names them `<yyyyMMddHHmmss>-<n>`, by the local time of their opening.")
-                .one_of(&[
-                    ("DEFAULT", false),
-                    ("ROLLTIME", true),
-                    ("org.apache.flume.formatter.output.DefaultPathManager$Builder", false),
-                    ("org.apache.flume.formatter.output.RollTimePathManager$Builder", true),
-                ]),
-            prefix: name_part(settings, "sink.pathManager.prefix", "Goes before each name."),
-            extension: name_part(settings, "sink.pathManager.extension", "Goes after each name and a dot."),
-        };
-        SinkSetup::new(move || FileRoll::new(config.clone())).batch_size(batch_size)
-    })
-    .also_named(&["org.apache.flume.sink.RollingFileSink"])
+    let summary = "Appends each event to a local file, and syncs it before the events are \
+        committed. A file is created with its first event and never overwritten. After a kill, the \
+        next start cuts off an unfinished last line or Avro block, on file systems with extended \
+        attributes.";
+    Kind::new("file_roll", summary, configure)
+        .also_named(&["org.apache.flume.sink.RollingFileSink"])
+}
+
+fn configure(settings: &mut Settings) -> SinkSetup {
+    let help = "Where the files go. It is created if it is missing.";
+    let directory: PathBuf = settings.key("sink.directory", help).required();
+    if let Some(file) = directory.ancestors().find(|path| path.is_file()) {
+        let problem = format!("cannot be a directory while {} is a file", file.display());
+        settings.warn("sink.directory", problem, "until it can, events wait in the channel");
+    }
+    let help = "How long a file is written to. With 0, there is one file for each start.";
+    let Interval(interval) = settings.key("sink.rollInterval", help).or("30s");
+    let batch_size =
+        settings.key("sink.batchSize", "The most events that share one sync.").batch_size(100);
+    let serializer = Serializer::configure(settings, &serializer::keys!("sink.serializer"));
+    let help = "`DEFAULT` names files `<start time in ms>-<n>`. `ROLLTIME` names them \
+        `<yyyyMMddHHmmss>-<n>`, by the local time of their opening.";
+    let stamp_each_file = settings.key("sink.pathManager", help).one_of(&[
+        ("DEFAULT", false),
+        ("ROLLTIME", true),
+        ("org.apache.flume.formatter.output.DefaultPathManager$Builder", false),
+        ("org.apache.flume.formatter.output.RollTimePathManager$Builder", true),
+    ]);
+    let prefix = name_part(settings, "sink.pathManager.prefix", "Goes before each name.");
+    let extension =
+        name_part(settings, "sink.pathManager.extension", "Goes after each name and a dot.");
+    let config = Config { directory, interval, serializer, stamp_each_file, prefix, extension };
+    SinkSetup::new(move || FileRoll::new(config.clone())).batch_size(batch_size)
+}
+
+/// The file that events go to.
+struct Current {
+    encoder: Encoder,
+    schema: Option<Arc<Schema>>,
+    /// Made with the first bytes, and when to close it.
+    file: Option<(OutputFile, Option<Instant>)>,
 }
 
 struct FileRoll {
@@ -81,8 +91,7 @@ struct FileRoll {
     stamp: String,
     /// The number of the last file with that stamp that holds anything.
     number: u64,
-    /// The open file, and when to close it.
-    current: Option<(OutputFile, Option<Instant>)>,
+    current: Option<Current>,
     buffer: Vec<u8>,
 }
 
@@ -95,8 +104,8 @@ impl FileRoll {
     }
 
     /// Starts a file with what is in the buffer.
-    fn start_file(&mut self) -> anyhow::Result<()> {
-        let Config { directory, interval, newline, stamp_each_file, prefix, extension } =
+    fn start_file(&mut self) -> anyhow::Result<(OutputFile, Option<Instant>)> {
+        let Config { directory, interval, serializer, stamp_each_file, prefix, extension } =
             &self.config;
         if *stamp_each_file {
             let stamp = jiff::Zoned::now().strftime("%Y%m%d%H%M%S").to_string();
@@ -108,41 +117,88 @@ impl FileRoll {
         let dot = if extension.is_empty() { "" } else { "." };
         loop {
             let name = format!("{prefix}{}-{}{dot}{extension}", self.stamp, self.number + 1);
-            if let Some(mut file) = OutputFile::create(directory.join(name), *newline)? {
+            if let Some(mut file) = OutputFile::create(directory.join(name), serializer.tail())? {
                 file.append(&self.buffer)?;
-                self.current =
-                    Some((file, (!interval.is_zero()).then(|| Instant::now() + *interval)));
+                self.number += 1;
+                return Ok((file, (!interval.is_zero()).then(|| Instant::now() + *interval)));
             }
             self.number += 1;
-            if self.current.is_some() {
-                return Ok(());
-            }
         }
+    }
+
+    /// Makes the events that were pushed durable.
+    fn write(&mut self) -> anyhow::Result<()> {
+        let Some(mut current) = self.current.take() else { return Ok(()) };
+        current.encoder.flush(&mut self.buffer)?;
+        let mut outcome = Ok(());
+        match &mut current.file {
+            _ if self.buffer.is_empty() => {}
+            Some((file, _)) => outcome = file.append(&self.buffer),
+            None => current.file = Some(self.start_file()?),
+        }
+        self.buffer.clear();
+        self.current = Some(current);
+        outcome
+    }
+
+    /// Writes the events that can be written, and adds their indexes to `written`.
+    fn write_all(
+        &mut self,
+        delivery: &Delivery,
+        written: &mut Vec<usize>,
+        unfit: &mut Vec<(usize, String)>,
+    ) -> anyhow::Result<()> {
+        let (mut pushed, mut outcome) = (Vec::with_capacity(delivery.count()), Ok(()));
+        for (index, event) in delivery.events().enumerate() {
+            let schema = match self.config.serializer.admit(event) {
+                Ok(schema) => schema,
+                Err(Unfit::Rejected(reason)) => {
+                    unfit.push((index, reason));
+                    continue;
+                }
+                Err(Unfit::Unavailable(error)) => {
+                    outcome = Err(error);
+                    break;
+                }
+            };
+            if self.current.as_ref().is_some_and(|current| current.schema != schema) {
+                self.write()?;
+                written.append(&mut pushed);
+                self.current = None;
+            }
+            let current = self.current.get_or_insert_with(|| {
+                let encoder = self.config.serializer.start(schema.as_deref(), &mut self.buffer);
+                Current { encoder, schema, file: None }
+            });
+            current.encoder.push(event, &mut self.buffer);
+            pushed.push(index);
+        }
+        self.write()?;
+        written.append(&mut pushed);
+        outcome
     }
 }
 
 impl Sink for FileRoll {
-    fn send(&mut self, delivery: Delivery) -> anyhow::Result<()> {
+    fn send(&mut self, mut delivery: Delivery) -> anyhow::Result<()> {
         self.buffer.clear();
-        for event in delivery.events() {
-            self.buffer.extend_from_slice(event.body());
-            self.buffer.extend(self.config.newline.then_some(b'\n'));
+        let (mut written, mut unfit) = (Vec::new(), Vec::new());
+        let outcome = self.write_all(&delivery, &mut written, &mut unfit);
+        for run in written.chunk_by(|index, next| index + 1 == *next) {
+            delivery.mark_delivered(run[0]..run[0] + run.len());
         }
-        match &mut self.current {
-            _ if self.buffer.is_empty() => {}
-            Some((file, _)) => file.append(&self.buffer)?,
-            None => self.start_file()?,
-        }
-        delivery.delivered();
-        Ok(())
+        unfit.into_iter().for_each(|(index, reason)| delivery.mark_rejected(index, reason));
+        outcome
     }
 
     fn tick(&mut self) -> anyhow::Result<Option<Instant>> {
-        self.current.take_if(|(file, close_at)| {
-            !file.sound || close_at.is_some_and(|at| at <= Instant::now())
+        self.current.take_if(|current| {
+            current.file.as_ref().is_none_or(|(file, close_at)| {
+                !file.sound || close_at.is_some_and(|at| at <= Instant::now())
+            })
         });
         self.buffer.clear();
         self.buffer.shrink_to(if self.current.is_some() { KEPT_BUFFER_BYTES } else { 0 });
-        Ok(self.current.as_ref().and_then(|(_, close_at)| *close_at))
+        Ok(self.current.as_ref().and_then(|current| current.file.as_ref()?.1))
     }
 }

@@ -1,12 +1,14 @@
 //! Sinks: where events leave. A sink never sees a transaction.
 
 mod delivery;
+pub(crate) mod escapes;
 mod file_roll;
 mod hdfs;
 mod host;
 mod pump;
 mod rolling_file;
 mod rpc;
+mod serializer;
 mod simple;
 #[cfg(test)]
 mod tests;

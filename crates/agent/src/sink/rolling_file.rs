@@ -1,6 +1,6 @@
 //! An output file that holds only whole, synced batches.
 //!
-//! A process that is killed can leave half a line. So an open file is locked and carries an
+//! A process that is killed can leave half an event. So an open file is locked and carries an
 //! extended attribute: one that has the attribute and no lock is ours, and was abandoned.
 
 use std::fs::{self, File, OpenOptions};
@@ -11,9 +11,18 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use rustix::fs::{XattrFlags, fremovexattr, fsetxattr, getxattr};
 
+use super::serializer::Tail;
+
 const IN_USE: &str = "user.penstock.in-use";
-/// The attribute's value in a file whose every event ends in LF.
-const LINES: &[u8] = b"lines";
+
+/// The attribute's value, which says how to mend the file.
+fn label(tail: Tail) -> &'static [u8] {
+    match tail {
+        Tail::Raw => b"raw",
+        Tail::Lines => b"lines",
+        Tail::Avro => b"avro",
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct OutputFile {
@@ -25,7 +34,7 @@ pub(super) struct OutputFile {
     pub sound: bool,
 }
 
-fn sync_directory(dir: &Path) -> io::Result<()> {
+pub(super) fn sync_directory(dir: &Path) -> io::Result<()> {
     File::open(if dir.as_os_str().is_empty() { Path::new(".") } else { dir })?.sync_all()
 }
 
@@ -40,15 +49,14 @@ pub(super) fn create_directory(dir: &Path) -> anyhow::Result<()> {
 
 impl OutputFile {
     /// Creates a file, or gives `None` if the name is taken.
-    pub(super) fn create(path: PathBuf, lines: bool) -> anyhow::Result<Option<Self>> {
+    pub(super) fn create(path: PathBuf, tail: Tail) -> anyhow::Result<Option<Self>> {
         let file = match OpenOptions::new().write(true).create_new(true).open(&path) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
             file => file.with_context(|| format!("cannot create {}", path.display()))?,
         };
-        // Without locks or attributes, a torn line after a kill is left as it is.
+        // Without locks or attributes, a torn event after a kill is left as it is.
         if file.try_lock().is_ok() {
-            let _ =
-                fsetxattr(&file, IN_USE, if lines { LINES } else { b"raw" }, XattrFlags::empty());
+            let _ = fsetxattr(&file, IN_USE, label(tail), XattrFlags::empty());
         }
         Ok(Some(Self { file, path, length: 0, sound: true }))
     }
@@ -92,8 +100,8 @@ impl Drop for OutputFile {
     }
 }
 
-/// Cuts the unfinished line off each abandoned file, and removes those left empty. What is cut
-/// was never committed, so it is delivered again.
+/// Cuts the unfinished line or block off each abandoned file, and removes those left empty. What
+/// is cut was never committed, so it is delivered again.
 pub(super) fn mend_abandoned(dir: &Path) -> anyhow::Result<()> {
     let entries = fs::read_dir(dir).with_context(|| format!("cannot list {}", dir.display()))?;
     for path in
@@ -101,7 +109,7 @@ pub(super) fn mend_abandoned(dir: &Path) -> anyhow::Result<()> {
     {
         let mut value = [0; 16];
         if let Ok(length) = getxattr(&path, IN_USE, &mut value)
-            && let Err(error) = mend(&path, &value[..length] == LINES)
+            && let Err(error) = mend(&path, &value[..length])
         {
             tracing::warn!("cannot mend {}, which was left open: {error}", path.display());
         }
@@ -109,31 +117,19 @@ pub(super) fn mend_abandoned(dir: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn mend(path: &Path, lines: bool) -> io::Result<()> {
-    let file = OpenOptions::new().read(true).write(true).open(path)?;
+fn mend(path: &Path, attribute: &[u8]) -> io::Result<()> {
+    let mut file = OpenOptions::new().read(true).write(true).open(path)?;
     if file.try_lock().is_err() {
         return Ok(());
     }
     let size = file.metadata()?.len();
-    let length = if lines { end_of_last_line(&file, size)? } else { size };
+    let tail = [Tail::Lines, Tail::Avro].into_iter().find(|tail| label(*tail) == attribute);
+    let length = tail.unwrap_or(Tail::Raw).whole_length(&mut file, size)?;
     if length < size {
         file.set_len(length)?;
-        tracing::warn!("cut an unfinished line of {} bytes off {}", size - length, path.display());
+        let (what, cut) = (if tail == Some(Tail::Avro) { "block" } else { "line" }, size - length);
+        tracing::warn!("cut an unfinished {what} of {cut} bytes off {}", path.display());
     }
     drop(OutputFile { file, path: path.to_owned(), length, sound: true });
     Ok(())
-}
-
-fn end_of_last_line(file: &File, mut end: u64) -> io::Result<u64> {
-    let mut buffer = vec![0; 64 << 10];
-    while end > 0 {
-        let start = end.saturating_sub(buffer.len() as u64);
-        let chunk = &mut buffer[..(end - start) as usize];
-        file.read_exact_at(chunk, start)?;
-        if let Some(at) = memchr::memrchr(b'\n', chunk) {
-            return Ok(start + at as u64 + 1);
-        }
-        end = start;
-    }
-    Ok(0)
 }

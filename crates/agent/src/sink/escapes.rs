@@ -1,0 +1,340 @@
+//! Flume's `%` escapes, which make a path or a topic out of an event's headers and time.
+
+#![allow(dead_code, reason = "which parts are used depends on the features")]
+
+use std::fmt::Write;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::LazyLock;
+
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, Zoned};
+use tx::Event;
+
+use crate::Value;
+
+/// From the year 1583, before which Java's calendar is the Julian one, to the end of 9998.
+const USABLE_MILLIS: std::ops::Range<i64> = -12_212_553_600_000..253_370_764_800_000;
+/// An error quotes at most this many characters of a header.
+const QUOTED_CHARS: usize = 40;
+
+/// Text with escapes, as a setting gives it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Template {
+    parts: Vec<Part>,
+}
+
+#[derive(Clone, Debug)]
+enum Part {
+    Text(String),
+    Header(String),
+    Host(Host),
+    /// A letter that stands for some of the date or time.
+    Time(char),
+    /// `%t`, the one escape that changes within a second.
+    Millis,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Host {
+    Name,
+    Address,
+    FullName,
+}
+
+impl Value for Template {
+    fn parse(mut text: &str) -> Result<Self, String> {
+        let mut template = Self::default();
+        while let Some((before, after)) = text.split_once('%') {
+            template.push(Part::Text(before.into()));
+            let (part, rest) = escape(after)?;
+            template.push(part);
+            text = rest;
+        }
+        template.push(Part::Text(text.into()));
+        Ok(template)
+    }
+}
+
+/// Reads what follows a `%`.
+fn escape(text: &str) -> Result<(Part, &str), String> {
+    let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let enclosed = |open: char, close: char, also: &str| {
+        let (name, rest) = text.strip_prefix(open)?.split_once(close)?;
+        let valid = !name.is_empty() && name.chars().all(|c| is_word(c) || also.contains(c));
+        valid.then_some((name, rest))
+    };
+    if let Some((name, rest)) = enclosed('{', '}', ".-") {
+        return Ok((Part::Header(name.into()), rest));
+    }
+    if let Some((name, rest)) = enclosed('[', ']', "") {
+        let host = match name.to_ascii_lowercase().as_str() {
+            "localhost" => Host::Name,
+            "ip" => Host::Address,
+            "fqdn" => Host::FullName,
+            _ => return Err(format!("`%[localhost]`, `%[IP]` or `%[FQDN]`, not `%[{name}]`")),
+        };
+        return Ok((Part::Host(host), rest));
+    }
+    Ok(match text.chars().next() {
+        Some('%') => (Part::Text("%".into()), &text[1..]),
+        Some('t') => (Part::Millis, &text[1..]),
+        Some(letter) if is_word(letter) => (Part::Time(letter), &text[1..]),
+        _ => (Part::Text("%".into()), text),
+    })
+}
+
+/// The `strftime` format that prints what Flume prints for a letter.
+fn time_format(letter: char) -> Option<&'static str> {
+    #[rustfmt::skip]
+    const FORMATS: [(char, &str); 21] = [
+        ('Y', "%Y"), ('y', "%y"), ('m', "%m"), ('n', "%-m"), ('d', "%d"), ('e', "%-d"),
+        ('j', "%j"), ('D', "%m/%d/%y"), ('H', "%H"), ('k', "%-H"), ('I', "%I"), ('l', "%-I"),
+        ('p', "%p"), ('M', "%M"), ('S', "%S"), ('z', "%z"), ('a', "%a"), ('A', "%A"),
+        ('b', "%b"), ('B', "%B"), ('c', "%a %b %-d %H:%M:%S %Y"),
+    ];
+    FORMATS.iter().find(|(known, _)| *known == letter).map(|(_, format)| *format)
+}
+
+impl Template {
+    fn push(&mut self, part: Part) {
+        match (self.parts.last_mut(), part) {
+            (_, Part::Text(text)) if text.is_empty() => {}
+            (Some(Part::Text(last)), Part::Text(text)) => last.push_str(&text),
+            (_, part) => self.parts.push(part),
+        }
+    }
+
+    /// Whether it needs each event's time.
+    pub(crate) fn uses_time(&self) -> bool {
+        self.parts.iter().any(|part| matches!(part, Part::Time(_) | Part::Millis))
+    }
+
+    /// What is probably a mistake, for a warning about the key: Flume accepts it.
+    pub(crate) fn oddity(&self) -> Option<String> {
+        self.parts.iter().find_map(|part| match part {
+            Part::Time(letter) if *letter != 's' && time_format(*letter).is_none() => {
+                Some(format!("has `%{letter}`, which is no escape and stands for nothing"))
+            }
+            Part::Text(text) if text.contains("%{") || text.contains("%[") => {
+                Some("has a `%{` or `%[` that is no escape and stays as it is".into())
+            }
+            _ => None,
+        })
+    }
+
+    /// Makes it ready for events. [`Clock::default`] is the `timestamp` header in the local zone.
+    pub(crate) fn expander(&self, clock: Clock) -> Expander {
+        let uses_time = self.uses_time();
+        Expander { template: self.clone(), uses_time, clock, second: None, filled: Self::default() }
+    }
+}
+
+/// A field of the clock, and the multiple that it drops to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rounding {
+    Seconds(i8),
+    Minutes(i8),
+    Hours(i8),
+}
+
+/// Where the time of an event comes from, and how it is shown.
+#[derive(Clone, Debug)]
+pub(crate) struct Clock {
+    pub zone: TimeZone,
+    pub rounding: Option<Rounding>,
+    /// Whether to take the present time in place of the `timestamp` header.
+    pub local: bool,
+}
+
+impl Default for Clock {
+    fn default() -> Self {
+        Self { zone: TimeZone::system(), rounding: None, local: false }
+    }
+}
+
+impl Clock {
+    fn time(&self, second: i64) -> Result<Zoned, jiff::Error> {
+        let time = Timestamp::from_second(second)?.to_zoned(self.zone.clone());
+        let down = |value: i8, step: i8| value - value % step.max(1);
+        let rounded = match self.rounding {
+            None => return Ok(time),
+            Some(Rounding::Seconds(step)) => time.with().second(down(time.second(), step)),
+            Some(Rounding::Minutes(step)) => {
+                time.with().minute(down(time.minute(), step)).second(0)
+            }
+            Some(Rounding::Hours(step)) => {
+                time.with().hour(down(time.hour(), step)).minute(0).second(0)
+            }
+        };
+        rounded.build()
+    }
+}
+
+/// Why an event has no time.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct NoTimestamp(Option<String>);
+
+impl NoTimestamp {
+    fn bad(text: &str) -> Self {
+        Self(Some(text.chars().take(QUOTED_CHARS).collect()))
+    }
+}
+
+impl std::fmt::Display for NoTimestamp {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.0 {
+            None => f.write_str("it has no `timestamp` header"),
+            Some(text) => write!(f, "its `timestamp` header, {text:?}, is no time in epoch ms"),
+        }
+    }
+}
+
+impl std::error::Error for NoTimestamp {}
+
+/// An event's `timestamp` header as a number, if it has one.
+pub(crate) fn timestamp(event: Event<'_>) -> Result<Option<i64>, NoTimestamp> {
+    let parse = |text: &str| text.parse().map_err(|_| NoTimestamp::bad(text));
+    event.header("timestamp").map(parse).transpose()
+}
+
+/// Expands a [`Template`] for one event after another.
+#[derive(Clone, Debug)]
+pub(crate) struct Expander {
+    template: Template,
+    uses_time: bool,
+    clock: Clock,
+    /// The template with all that is the same throughout that second filled in.
+    filled: Template,
+    second: Option<i64>,
+}
+
+impl Expander {
+    /// Appends the event's text to `out`. Headers go in as they are; one that is absent is empty.
+    pub(crate) fn expand(&mut self, event: Event<'_>, out: &mut String) -> Result<(), NoTimestamp> {
+        self.expand_with(event, out, |value, out| out.push_str(value))
+    }
+
+    /// The same, where `push_header` appends each header's value.
+    pub(crate) fn expand_with(
+        &mut self,
+        event: Event<'_>,
+        out: &mut String,
+        push_header: impl Fn(&str, &mut String),
+    ) -> Result<(), NoTimestamp> {
+        let millis = match (self.uses_time, self.clock.local) {
+            (false, _) => 0,
+            (true, true) => Timestamp::now().as_millisecond(),
+            (true, false) => timestamp(event)?.ok_or(NoTimestamp(None))?,
+        };
+        let unusable = || NoTimestamp::bad(&millis.to_string());
+        if !USABLE_MILLIS.contains(&millis) {
+            return Err(unusable());
+        }
+        let second = millis.div_euclid(1000);
+        if self.second != Some(second) {
+            self.filled = self.fill(&self.clock.time(second).map_err(|_| unusable())?);
+            self.second = Some(second);
+        }
+        for part in &self.filled.parts {
+            match part {
+                Part::Text(text) => out.push_str(text),
+                Part::Header(name) => push_header(event.header(name).unwrap_or_default(), out),
+                Part::Millis => drop(write!(out, "{millis}")),
+                Part::Host(_) | Part::Time(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn fill(&self, time: &Zoned) -> Template {
+        let mut filled = Template::default();
+        for part in &self.template.parts {
+            filled.push(match part {
+                Part::Host(host) => Part::Text(host.text()),
+                Part::Time('s') => Part::Text(time.timestamp().as_second().to_string()),
+                Part::Time(letter) => {
+                    Part::Text(time.strftime(time_format(*letter).unwrap_or_default()).to_string())
+                }
+                other => other.clone(),
+            });
+        }
+        filled
+    }
+}
+
+impl Host {
+    /// Each is looked up once, and only if it is used.
+    fn text(self) -> String {
+        static NAME: LazyLock<String> =
+            LazyLock::new(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
+        static ADDRESS: LazyLock<IpAddr> = LazyLock::new(|| {
+            let addresses = dns_lookup::lookup_host(&NAME).into_iter().flatten();
+            addresses.min_by_key(IpAddr::is_ipv6).unwrap_or_else(|| {
+                tracing::warn!("the host name {} has no address, so `%[IP]` is 127.0.0.1", *NAME);
+                Ipv4Addr::LOCALHOST.into()
+            })
+        });
+        static FULL_NAME: LazyLock<String> =
+            LazyLock::new(|| dns_lookup::lookup_addr(&ADDRESS).unwrap_or_else(|_| NAME.clone()));
+        match self {
+            Self::Name => NAME.clone(),
+            Self::Address => ADDRESS.to_string(),
+            Self::FullName => FULL_NAME.clone(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rstest::rstest;
+
+    use super::*;
+
+    /// 2024-03-05 07:08:09.123 UTC.
+    const TIME: &str = "1709622489123";
+
+    fn expand(text: &str, zone: &str, rounding: Option<Rounding>, time: &str) -> String {
+        let mut batch = tx::BatchBuilder::with_capacity(0);
+        batch.push([("timestamp", time), ("a.b-c", "x/y")], b"");
+        let (batch, mut out) = (batch.finish(), String::new());
+        let clock = Clock { zone: TimeZone::get(zone).unwrap(), rounding, local: false };
+        let mut expander = Template::parse(text).unwrap().expander(clock);
+        let outcome = expander.expand(batch.events().next().unwrap(), &mut out);
+        outcome.map_or_else(|error| error.to_string(), |()| out)
+    }
+
+    #[rstest]
+    #[case("%Y %y %m %n %d %e %j %D", "2024 24 03 3 05 5 065 03/05/24")]
+    #[case("%H %k %I %l %p %M %S %z", "07 7 07 7 AM 08 09 +0000")]
+    #[case("%a %A %b %B|%c", "Tue Tuesday Mar March|Tue Mar 5 07:08:09 2024")]
+    #[case("%s %t", "1709622489 1709622489123")]
+    #[case("%{a.b-c}|%{absent}|%{a b}|%{}", "x/y||%{a b}|%{}")]
+    #[case("%%Y|%Q|%-|%é|100%", "%Y||%-|%é|100%")]
+    fn each_escape_gives_what_flume_gives(#[case] text: &str, #[case] expected: &str) {
+        assert_eq!(expand(text, "UTC", None, TIME), expected);
+    }
+
+    #[rstest]
+    #[case("UTC", Rounding::Seconds(4), TIME, "07:08:08 +0000")]
+    #[case("UTC", Rounding::Minutes(7), TIME, "07:07:00 +0000")]
+    #[case("Asia/Kolkata", Rounding::Hours(5), TIME, "10:00:00 +0530")]
+    #[case("America/New_York", Rounding::Minutes(10), "1730612100000", "01:30:00 -0400")]
+    #[case("America/New_York", Rounding::Minutes(10), "1730615700000", "01:30:00 -0500")]
+    #[case("America/New_York", Rounding::Hours(2), "1710055800000", "03:00:00 -0400")]
+    fn rounding_follows_the_clock_of_the_zone(
+        #[case] zone: &str,
+        #[case] rounding: Rounding,
+        #[case] time: &str,
+        #[case] expected: &str,
+    ) {
+        assert_eq!(expand("%H:%M:%S %z", zone, Some(rounding), time), expected);
+    }
+
+    #[rstest]
+    fn only_time_escapes_need_a_usable_time(
+        #[values("", "1.5", "now", "1709622489123000")] time: &str,
+    ) {
+        assert!(expand("%Y", "UTC", None, time).contains("is no time in epoch ms"));
+        assert_eq!(expand("%%%{a.b-c}", "UTC", None, time), "%x/y");
+    }
+}

@@ -1,0 +1,93 @@
+//! Where the whole events end in a file whose writer was killed.
+//!
+//! The search goes backwards from the end, so damage further up never costs what follows it.
+
+use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom};
+
+use super::avro::MAGIC;
+
+const WINDOW_BYTES: u64 = 64 << 10;
+
+/// How the end of a whole event can be told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::sink) enum Tail {
+    /// It cannot.
+    Raw,
+    Lines,
+    Avro,
+}
+
+impl Tail {
+    /// The length up to the last whole event, in a file of `size` bytes.
+    pub(in crate::sink) fn whole_length(
+        self,
+        file: &mut (impl Read + Seek),
+        size: u64,
+    ) -> io::Result<u64> {
+        match self {
+            Self::Raw => Ok(size),
+            Self::Lines => Ok(Self::after_last(b"\n", file, 0..size)?.unwrap_or(0)),
+            Self::Avro => match avro_header(file) {
+                Ok(Some((marker, start))) => {
+                    Ok(Self::after_last(&marker, file, start..size)?.unwrap_or(0))
+                }
+                Ok(None) => Ok(size),
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(0),
+                Err(error) => Err(error),
+            },
+        }
+    }
+
+    /// The offset after the last `marker` within a range.
+    pub(in crate::sink) fn after_last(
+        marker: &[u8],
+        file: &mut (impl Read + Seek),
+        std::ops::Range { start, mut end }: std::ops::Range<u64>,
+    ) -> io::Result<Option<u64>> {
+        let mut buffer = vec![0; WINDOW_BYTES as usize];
+        while end > start {
+            let from = end.saturating_sub(WINDOW_BYTES).max(start);
+            let window = &mut buffer[..(end - from) as usize];
+            file.seek(SeekFrom::Start(from))?;
+            file.read_exact(window)?;
+            if let Some(at) = memchr::memmem::rfind(window, marker) {
+                return Ok(Some(from + (at + marker.len()) as u64));
+            }
+            // Windows overlap, for a marker that lies across two.
+            end = if from == start { start } else { from + marker.len() as u64 - 1 };
+        }
+        Ok(None)
+    }
+}
+
+/// A container's marker and where its blocks start, or `None` if this is no container of ours.
+fn avro_header(file: &mut (impl Read + Seek)) -> io::Result<Option<([u8; 16], u64)>> {
+    file.rewind()?;
+    let mut file = BufReader::new(file);
+    let mut magic = [0; 4];
+    file.read_exact(&mut magic)?;
+    if magic != *MAGIC || read_count(&mut file)? != 2 {
+        return Ok(None);
+    }
+    // Two names and two values.
+    for _ in 0..4 {
+        let length = read_count(&mut file)?;
+        file.seek_relative(length.into())?;
+    }
+    let mut marker = [0; 16];
+    let ended = read_count(&mut file)? == 0;
+    file.read_exact(&mut marker)?;
+    Ok(ended.then_some((marker, file.stream_position()?)))
+}
+
+fn read_count(file: &mut impl Read) -> io::Result<u32> {
+    let (mut zigzag, mut byte) = (0, [0]);
+    for shift in (0..32).step_by(7) {
+        file.read_exact(&mut byte)?;
+        zigzag |= u32::from(byte[0] & 0x7f) << shift;
+        if byte[0] < 0x80 {
+            break;
+        }
+    }
+    Ok(zigzag >> 1)
+}
