@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hybrid::{Ack, Drain, HybridOptions};
-use tx::{Durability, FileOptions, MemoryOptions};
+use tx::{Durability, FileOptions, FillLimit, MemoryOptions};
 
 use super::{ChannelSetup, DiskSetup, Storage};
 use crate::{ByteSize, Kind, Settings};
@@ -54,6 +54,7 @@ fn positive_time(
 struct Common {
     max_batch_events: usize,
     keep_alive: Duration,
+    replay_limit: FillLimit,
     lease_timeout: Duration,
 }
 
@@ -68,7 +69,10 @@ fn common(settings: &mut Settings, capacity: u64, default_batch: &'static str) -
     let keep_alive = settings.key("keep-alive", help).or("3s");
     let help = "How long a sink may hold a batch without progress. Then the batch returns to the channel and the sink is replaced.";
     let lease_timeout = positive_time(settings, "leaseTimeout", help, "5min");
-    Common { max_batch_events: batch.try_into().unwrap_or(usize::MAX), keep_alive, lease_timeout }
+    let help = "A source that can replay, such as one that reads files or Kafka, pauses at this share of any of the channel's bounds: events, memory or disk. The rest is kept for live clients. An empty channel admits any batch.";
+    let replay_limit = settings.key("replayFillLimit", help).or("80%");
+    let max_batch_events = batch.try_into().unwrap_or(usize::MAX);
+    Common { max_batch_events, keep_alive, replay_limit, lease_timeout }
 }
 
 fn byte_capacity(settings: &mut Settings) -> u64 {
@@ -83,11 +87,11 @@ const CAPACITY: &str = "The most events that it holds, those being put or taken 
 fn memory(settings: &mut Settings) -> ChannelSetup {
     let mut options = MemoryOptions::default();
     options.capacity = count_or_default(settings, "capacity", CAPACITY, "100");
-    let Common { max_batch_events, keep_alive, lease_timeout } =
+    let Common { max_batch_events, keep_alive, replay_limit, lease_timeout } =
         common(settings, options.capacity, "100");
     (options.max_batch_events, options.lease_timeout) = (max_batch_events, lease_timeout);
     options.byte_capacity = byte_capacity(settings);
-    ChannelSetup { storage: Storage::Memory(options), keep_alive, disk: None }
+    ChannelSetup { storage: Storage::Memory(options), keep_alive, replay_limit, disk: None }
 }
 
 fn file(settings: &mut Settings) -> ChannelSetup {
@@ -97,6 +101,7 @@ fn file(settings: &mut Settings) -> ChannelSetup {
     ChannelSetup {
         storage: Storage::File(options),
         keep_alive: common.keep_alive,
+        replay_limit: common.replay_limit,
         disk: Some(disk),
     }
 }
@@ -199,7 +204,17 @@ fn hybrid(settings: &mut Settings) -> ChannelSetup {
     ChannelSetup {
         storage: Storage::Hybrid(options),
         keep_alive: common.keep_alive,
+        replay_limit: common.replay_limit,
         disk: Some(disk),
+    }
+}
+
+impl crate::Value for FillLimit {
+    fn parse(text: &str) -> Result<Self, String> {
+        let share = text.trim_end_matches('%').trim_end().parse().ok().filter(|&share| share > 0);
+        share
+            .and_then(Self::percent)
+            .ok_or_else(|| "a percentage from 1 to 100, such as `80%`".into())
     }
 }
 

@@ -11,7 +11,8 @@ use anyhow::Context;
 use hybrid::{HybridChannel, HybridOptions};
 pub(crate) use keys::kinds;
 use tx::{
-    Channel, FileChannel, FileOptions, MemoryChannel, MemoryOptions, Notice, Size, StorageError,
+    Channel, FileChannel, FileOptions, FillLimit, MemoryChannel, MemoryOptions, Notice, Size,
+    StorageError,
 };
 
 use crate::text::{self, Throttle};
@@ -31,6 +32,7 @@ pub(crate) enum Storage {
 pub(crate) struct ChannelSetup {
     storage: Storage,
     keep_alive: Duration,
+    replay_limit: FillLimit,
     disk: Option<DiskSetup>,
 }
 
@@ -45,6 +47,7 @@ pub(crate) struct ChannelPlan {
     pub name: String,
     pub storage: Storage,
     pub keep_alive: Duration,
+    pub replay_limit: FillLimit,
 }
 
 impl ChannelPlan {
@@ -56,7 +59,7 @@ impl ChannelPlan {
         settings: &mut Settings,
         others: &[Self],
     ) -> Self {
-        let ChannelSetup { mut storage, keep_alive, disk } = setup;
+        let ChannelSetup { mut storage, keep_alive, replay_limit, disk } = setup;
         if let (Storage::File(file) | Storage::Hybrid(HybridOptions { file, .. }), Some(disk)) =
             (&mut storage, disk)
         {
@@ -68,7 +71,7 @@ impl ChannelPlan {
             choose_segment_size(file, disk.max_file_bytes, settings);
             log_notices(name, file);
         }
-        Self { name: name.to_owned(), storage, keep_alive }
+        Self { name: name.to_owned(), storage, keep_alive, replay_limit }
     }
 
     pub(crate) fn file(&self) -> Option<&FileOptions> {

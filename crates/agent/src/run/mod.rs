@@ -70,11 +70,12 @@ impl Agent {
         let mut started = Vec::new();
         for SourcePlan { name, source, channels: wired } in &plan.sources {
             let outlet = |&(index, required): &(usize, bool)| {
-                let ChannelPlan { name, keep_alive, .. } = &plan.channels[index];
+                let ChannelPlan { name, keep_alive, replay_limit, .. } = &plan.channels[index];
                 Outlet {
                     name: name.clone(),
                     channel: Arc::clone(&channels[index]),
                     keep_alive: *keep_alive,
+                    replay_limit: *replay_limit,
                     required,
                 }
             };

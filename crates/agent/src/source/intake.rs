@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
-use tx::{Batch, Channel, FanOut, PutError, Receipt, Size};
+use tx::{Batch, Channel, FanOut, FillLimit, PutError, Receipt, Size};
 
 use crate::figures::Figures;
 use crate::net::{Address, Budget, Held, Listener};
@@ -19,7 +19,17 @@ pub(crate) struct Outlet {
     pub name: String,
     pub channel: Arc<dyn Channel>,
     pub keep_alive: Duration,
+    pub replay_limit: FillLimit,
     pub required: bool,
+}
+
+/// Who a batch comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Call {
+    Batch,
+    /// An RPC call that appends one event.
+    Single,
+    Replayable,
 }
 
 /// The limits that all sources share.
@@ -150,11 +160,11 @@ impl Intake {
     /// # Errors
     /// If a required channel has no room in time, or can never take the batch.
     pub async fn offer(&self, batch: Batch) -> Result<Accepted, Refusal> {
-        self.fan_out(batch, false, self.keep_alive()).await
+        self.fan_out(batch, Call::Batch, self.keep_alive()).await
     }
 
     pub(crate) async fn offer_single(&self, batch: Batch) -> Result<Accepted, Refusal> {
-        self.fan_out(batch, true, self.keep_alive()).await
+        self.fan_out(batch, Call::Single, self.keep_alive()).await
     }
 
     /// Puts a batch, waiting for room until the agent stops. For input that can be left unread.
@@ -162,24 +172,26 @@ impl Intake {
     /// # Errors
     /// As [`offer`](Self::offer).
     pub async fn put(&self, batch: Batch) -> Result<Accepted, Refusal> {
-        let give_up = async {
-            while self.0.stop.run_until_cancelled(tokio::time::sleep(LONG_WAIT)).await.is_some() {
-                let name = self.name();
-                self.0.channel_trouble.warn(format_args!(
-                    "source {name}: a channel is full, so input is left unread"
-                ));
-            }
-            self.keep_alive().await;
-        };
-        self.fan_out(batch, false, give_up).await
+        self.fan_out(batch, Call::Batch, self.until_stopped("is full")).await
     }
 
-    /// As [`put`](Self::put), for a source that can replay.
+    /// As [`put`](Self::put), for a source that can replay. It also waits while the batch would
+    /// fill a channel beyond its `replayFillLimit`, and live clients go first.
     ///
     /// # Errors
     /// As [`offer`](Self::offer).
     pub async fn put_replayable(&self, batch: Batch) -> Result<Accepted, Refusal> {
-        self.put(batch).await
+        self.fan_out(batch, Call::Replayable, self.until_stopped("is at its replayFillLimit")).await
+    }
+
+    async fn until_stopped(&self, why: &str) {
+        while self.0.stop.run_until_cancelled(tokio::time::sleep(LONG_WAIT)).await.is_some() {
+            let name = self.name();
+            self.0
+                .channel_trouble
+                .warn(format_args!("source {name}: a channel {why}, so input is left unread"));
+        }
+        self.keep_alive().await;
     }
 
     /// What the source adds to its metrics.
@@ -200,15 +212,18 @@ impl Intake {
     async fn fan_out(
         &self,
         batch: Batch,
-        single: bool,
+        call: Call,
         give_up: impl Future<Output = ()>,
     ) -> Result<Accepted, Refusal> {
         let Inner { name, outlets, counters, .. } = &*self.0;
-        let events = batch.len() as u64;
+        let (events, single) = (batch.len() as u64, call == Call::Single);
         counters.events_received.add(events);
         counters.calls_received[usize::from(single)].add(1);
         let mut fan_out = FanOut::default();
-        for Outlet { channel, required, .. } in outlets {
+        for Outlet { channel, required, replay_limit, .. } in outlets {
+            if call == Call::Replayable {
+                fan_out.within(*replay_limit);
+            }
             match required {
                 true => fan_out.required(&**channel, batch.clone()),
                 false => fan_out.optional(&**channel, batch.clone()),
