@@ -10,7 +10,7 @@ use crate::Unavailable;
 use crate::agent::{target, tethered, workspace};
 
 /// The jars and classes of one directory in `xtask/java`.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Project {
     class_path: String,
 }
@@ -86,11 +86,4 @@ impl Drop for Server {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
-}
-
-/// Loopback ports that were free just now, for servers that do not say which the system chose.
-pub(crate) fn free_ports(count: usize) -> Result<Vec<u16>> {
-    let sockets = (0..count).map(|_| std::net::TcpListener::bind("127.0.0.1:0"));
-    let sockets = sockets.collect::<Result<Vec<_>, _>>()?;
-    sockets.iter().map(|socket| Ok(socket.local_addr()?.port())).collect()
 }

@@ -5,6 +5,7 @@ mod ci;
 mod faults;
 mod interop;
 mod java;
+mod tiers;
 
 use std::process::ExitCode;
 

@@ -1,6 +1,7 @@
-//! Penstock as a library: the whole agent, with room for your own sources and sinks.
+//! Penstock as a library: the whole agent, with room for your own components.
 //!
 //! - A [`Source`] puts batches through its [`Intake`], which waits when a channel is full.
+//! - An [`Interceptor`] changes or filters each event on its way there.
 //! - A [`Sink`] gets a [`Delivery`] and says which events are delivered. The agent commits,
 //!   retries and backs off, and replaces a sink that panics or hangs.
 //! - Keys that are read through [`Settings`] are checked by `check` and listed by `manual`.
@@ -35,11 +36,10 @@ mod cli;
 mod config;
 mod figures;
 mod java;
-#[cfg(feature = "kafka")]
-mod kafka;
 mod log;
 mod net;
 mod registry;
+mod route;
 mod run;
 mod sink;
 mod source;
@@ -48,6 +48,7 @@ mod text;
 pub use cli::main;
 pub use config::{ByteSize, Key, Millis, Settings, Value};
 pub use registry::{Kind, Registry};
+pub use route::{Draft, Interceptor, Verdict};
 pub use sink::{Delivery, Sink, SinkSetup};
 pub use source::{Accepted, Intake, MAX_EVENT_BYTES, Refusal, Running, Source};
 pub use tx::{Batch, BatchBuilder, Event, Size};

@@ -1,6 +1,6 @@
 //! The types of component that a configuration can name.
 
-use crate::{Settings, SinkSetup, Source, sink, source};
+use crate::{Interceptor, Settings, SinkSetup, Source, route, sink, source};
 
 /// A type of component: its names, and how to read its settings.
 #[derive(Debug)]
@@ -13,7 +13,7 @@ pub struct Kind<T> {
 
 impl<T> Kind<T> {
     /// `summary` goes in the manual. `configure` only reads settings: `check` calls it too, so
-    /// it must not open files or sockets.
+    /// it must change nothing and open no socket.
     pub fn new(
         name: &'static str,
         summary: &'static str,
@@ -33,18 +33,16 @@ impl<T> Kind<T> {
     }
 }
 
-/// The sources and sinks that an agent knows. The default has Penstock's own.
+/// The sources, interceptors and sinks that an agent knows. The default has Penstock's own.
 pub struct Registry {
     pub(crate) sources: Vec<Kind<Box<dyn Source>>>,
+    pub(crate) interceptors: Vec<Kind<Box<dyn Interceptor>>>,
     pub(crate) sinks: Vec<Kind<SinkSetup>>,
 }
 
 impl Default for Registry {
     fn default() -> Self {
-        let registry = Self { sources: source::kinds(), sinks: sink::kinds() };
-        #[cfg(feature = "kafka")]
-        let registry = crate::kafka::register(registry);
-        registry
+        Self { sources: source::kinds(), interceptors: route::kinds(), sinks: sink::kinds() }
     }
 }
 
@@ -54,6 +52,14 @@ impl Registry {
     pub fn with_source(mut self, kind: Kind<Box<dyn Source>>) -> Self {
         self.sources.retain(|other| !other.is_named(kind.name));
         self.sources.push(kind);
+        self
+    }
+
+    /// Adds a type of interceptor, in place of any with its name.
+    #[must_use]
+    pub fn with_interceptor(mut self, kind: Kind<Box<dyn Interceptor>>) -> Self {
+        self.interceptors.retain(|other| !other.is_named(kind.name));
+        self.interceptors.push(kind);
         self
     }
 

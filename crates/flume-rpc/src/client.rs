@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream, ToSocketAddrs};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::{Answer, Batch, CallEncoder, Deflater, Error, Inflater, Protocol, ReplyDecoder};
+use crate::{Answer, Batch, CallEncoder, Error, Layers, Protocol, ReplyDecoder};
 
 /// More replies than this in one read were never asked for.
 const MAX_UNREAD_REPLIES: usize = 4096;
@@ -18,7 +19,10 @@ pub struct ClientOptions {
     pub protocol: Protocol,
     /// The zlib level, if the server has `compression-type = deflate`. Default `None`.
     pub deflate: Option<u32>,
-    /// For each of a host's addresses. Default 20 seconds.
+    /// If the server has `ssl = true`. Default `None`.
+    #[cfg(feature = "tls")]
+    pub tls: Option<ClientTls>,
+    /// For each of a host's addresses, and again for a TLS handshake. Default 20 seconds.
     pub connect_timeout: Duration,
     /// For sending a call, and again for its answer. Default 20 seconds.
     pub request_timeout: Duration,
@@ -30,10 +34,24 @@ impl Default for ClientOptions {
         Self {
             protocol: Protocol::Avro,
             deflate: None,
+            #[cfg(feature = "tls")]
+            tls: None,
             connect_timeout: timeout,
             request_timeout: timeout,
         }
     }
+}
+
+/// How a [`Client`] encrypts.
+#[cfg(feature = "tls")]
+#[derive(Clone, Debug)]
+pub struct ClientTls {
+    /// Whom it trusts, and any certificate of its own.
+    pub config: Arc<rustls::ClientConfig>,
+    /// The name that the server's certificate is checked for.
+    pub server: rustls::pki_types::ServerName<'static>,
+    /// Matters only with `deflate`.
+    pub nesting: crate::Nesting,
 }
 
 /// Why a call failed. Unless the server answered, it may have stored the events, and the
@@ -45,7 +63,7 @@ pub enum ClientError {
     #[error(transparent)]
     Io(#[from] io::Error),
     /// The server does not speak the protocol.
-    #[error("bad reply: {0}")]
+    #[error("cannot talk with the server: {0}")]
     Protocol(#[from] Error),
     /// The server answered that it did not store the events. Try again later.
     #[error("the server answered FAILED; its channel may be full")]
@@ -74,7 +92,7 @@ impl Client {
     /// Connects to the first of the addresses that answers.
     ///
     /// # Errors
-    /// If none does.
+    /// If none does, or a TLS handshake fails.
     pub fn connect(
         address: impl ToSocketAddrs,
         options: &ClientOptions,
@@ -87,19 +105,32 @@ impl Client {
         let stream = stream?;
         stream.set_nodelay(true)?;
         let ClientOptions { protocol, deflate, request_timeout: timeout, .. } = *options;
-        let receiver = ReplyReceiver {
+        let layers = Layers::new(deflate);
+        #[cfg(feature = "tls")]
+        let layers = match options.tls.clone() {
+            Some(ClientTls { config, server, nesting }) => {
+                let tls = rustls::ClientConnection::new(config, server);
+                let tls = tls.map_err(|error| Error::Tls(error.to_string()))?;
+                layers.with_tls(tls.into(), Some(nesting))
+            }
+            None => layers,
+        };
+        let layers = Shared(Arc::new(Mutex::new(layers)));
+        let mut receiver = ReplyReceiver {
             stream: stream.try_clone()?,
             decoder: ReplyDecoder::new(protocol),
-            inflater: deflate.map(|_| Inflater::default()),
+            layers: layers.clone(),
             replies: VecDeque::new(),
             timeout,
         };
-        let sender = CallSender {
-            stream,
-            encoder: CallEncoder::new(protocol),
-            deflater: deflate.map(Deflater::new),
-            timeout,
-        };
+        let sender = CallSender { stream, encoder: CallEncoder::new(protocol), layers, timeout };
+        let start = Instant::now();
+        while sender.layers.lock().is_handshaking() {
+            sender.write(Vec::new(), start, options.connect_timeout)?;
+            receiver.read(start, options.connect_timeout)?;
+        }
+        // A server does not wait long for the end of a handshake.
+        sender.write(Vec::new(), start, options.connect_timeout)?;
         Ok(Self { sender, receiver })
     }
 
@@ -119,6 +150,16 @@ impl Client {
     /// [`append`](Self::append) has been answered, since that carries the handshake.
     pub fn split(self) -> (CallSender, ReplyReceiver) {
         (self.sender, self.receiver)
+    }
+}
+
+/// Never locked during I/O.
+#[derive(Clone, Debug)]
+struct Shared(Arc<Mutex<Layers>>);
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Layers> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -156,7 +197,7 @@ fn timed(
 pub struct CallSender {
     stream: TcpStream,
     encoder: CallEncoder,
-    deflater: Option<Deflater>,
+    layers: Shared,
     timeout: Duration,
 }
 
@@ -168,17 +209,20 @@ impl CallSender {
     pub fn send(&mut self, batches: &[Batch]) -> Result<u32, ClientError> {
         let mut call = Vec::new();
         let serial = self.encoder.encode(batches, &mut call);
-        if let Some(deflater) = &mut self.deflater {
-            call = deflater.deflate(&call);
-        }
-        let (start, mut rest, mut stream) = (Instant::now(), &call[..], &self.stream);
+        self.write(call, Instant::now(), self.timeout)?;
+        Ok(serial)
+    }
+
+    fn write(&self, plain: Vec<u8>, start: Instant, timeout: Duration) -> io::Result<()> {
+        let sealed = self.layers.lock().seal(plain);
+        let (mut rest, mut stream) = (&sealed[..], &self.stream);
         while !rest.is_empty() {
-            let written = timed(start, self.timeout, |left| {
+            let written = timed(start, timeout, |left| {
                 stream.set_write_timeout(left).and_then(|()| stream.write(rest))
             })?;
             rest = &rest[written..];
         }
-        Ok(serial)
+        Ok(())
     }
 }
 
@@ -187,7 +231,7 @@ impl CallSender {
 pub struct ReplyReceiver {
     stream: TcpStream,
     decoder: ReplyDecoder,
-    inflater: Option<Inflater>,
+    layers: Shared,
     replies: VecDeque<(u32, Answer)>,
     timeout: Duration,
 }
@@ -198,7 +242,7 @@ impl ReplyReceiver {
     /// # Errors
     /// If the connection fails, or no answer comes in time.
     pub fn receive(&mut self) -> Result<(u32, Result<(), ClientError>), ClientError> {
-        let (start, mut buffer) = (Instant::now(), [0; 4096]);
+        let start = Instant::now();
         loop {
             match self.replies.pop_front() {
                 Some((serial, Answer::Ok)) => return Ok((serial, Ok(()))),
@@ -208,20 +252,18 @@ impl ReplyReceiver {
                 }
                 None => {}
             }
-            let mut stream = &self.stream;
-            let read = timed(start, self.timeout, |left| {
-                stream.set_read_timeout(left).and_then(|()| stream.read(&mut buffer))
-            })?;
-            self.absorb(&buffer[..read])?;
+            self.read(start, self.timeout)?;
         }
     }
 
-    fn absorb(&mut self, mut input: &[u8]) -> Result<(), ClientError> {
+    fn read(&mut self, start: Instant, timeout: Duration) -> Result<(), ClientError> {
+        let (mut stream, mut buffer) = (&self.stream, [0; 4096]);
+        let read = timed(start, timeout, |left| {
+            stream.set_read_timeout(left).and_then(|()| stream.read(&mut buffer))
+        })?;
+        let mut input = &buffer[..read];
         loop {
-            let plain = match &mut self.inflater {
-                Some(inflater) => inflater.inflate(&mut input)?,
-                None => std::mem::take(&mut input).to_vec(),
-            };
+            let plain = self.layers.lock().open(&mut input)?;
             if plain.is_empty() {
                 return Ok(());
             }

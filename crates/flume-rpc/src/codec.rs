@@ -77,6 +77,9 @@ pub enum Error {
     /// The stream is not zlib.
     #[error("the stream is not deflated; both ends must set the same compression-type")]
     NotDeflated,
+    /// The peer does not speak TLS, is not trusted, or does not trust this end.
+    #[error("TLS failed: {0}")]
+    Tls(String),
 }
 
 /// A server's answer to a call.

@@ -29,11 +29,17 @@ mod deflate;
 mod events;
 mod frame;
 mod input;
+mod layers;
 mod thrift;
 
+#[cfg(feature = "tls")]
+pub use client::ClientTls;
 pub use client::{CallSender, Client, ClientError, ClientOptions, ReplyReceiver};
 pub use codec::{
     Answer, Call, CallDecoder, CallEncoder, Error, Limits, Protocol, Reply, ReplyDecoder,
 };
 pub use deflate::{Deflater, Inflater};
+pub use layers::{Layers, Nesting};
+#[cfg(feature = "tls")]
+pub use rustls;
 pub use tx::{Batch, BatchBuilder};

@@ -2,6 +2,7 @@
 
 mod build;
 mod gauges;
+mod node;
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
@@ -16,6 +17,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 pub(crate) use self::build::{binary, scratch, target, workspace};
 pub(crate) use self::gauges::{Metrics, Usage};
+pub(crate) use self::node::{Node, Program, free_ports, keys};
 
 /// How long anything may take. Only a hang should reach it, however busy the machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(90);

@@ -39,6 +39,7 @@ const SCENARIOS: &[Scenario] = &[
     ("damage", real::damage::scenario),
     ("incident-full-disk", real::full_disk_incident::scenario),
     ("incident-backlog", real::backlog_incident::scenario),
+    ("tiers", real::tiers::scenario),
     ("soak", real::soak::scenario),
 ];
 

@@ -12,7 +12,11 @@ use crate::Unavailable;
 /// A counterpart's name, and what runs against it.
 type Part = (&'static str, fn() -> Result<()>);
 
-const PARTS: &[Part] = &[("flume", flume::run)];
+const PARTS: &[Part] = &[
+    ("flume-wire", flume::wire::run),
+    ("flume-same", flume::same::run),
+    ("flume-tiers", flume::tiers::run),
+];
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {

@@ -1,6 +1,5 @@
 //! `penstock agent`.
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
@@ -15,29 +14,30 @@ const MAX_NETWORK_THREADS: usize = 8;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
-    /// A Flume properties file; may be repeated. Without one, the built-in configuration runs
-    #[arg(short = 'f', long = "conf-file", value_name = "FILE")]
-    files: Vec<PathBuf>,
+    #[command(flatten)]
+    configuration: flume_ng::Configuration,
     /// The agent to run, if the file has several
     #[arg(short, long)]
     name: Option<String>,
     /// Refuse to start on a warning
     #[arg(long)]
     strict: bool,
-    /// flume.monitoring.type=http, .port or .bind
-    #[arg(short = 'D', value_name = "KEY=VALUE")]
-    defines: Vec<String>,
     #[command(flatten)]
-    flume_ng: flume_ng::Flags,
+    java: flume_ng::Java,
 }
 
 pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure> {
-    let document = Document::read(&args.files)?.with_defines(&args.defines);
+    let origins = args.configuration.origins()?;
+    let document = Document::read(&origins)?.with_defines(&args.java.defines);
     let mut checked =
         Checked::new(&document, check::only_agent(&document, args.name.as_deref())?, registry);
     let monitoring = checked.read_defines(&document, "flume.monitoring", Monitoring::configure);
-    checked.diagnostics.extend(args.flume_ng.notes());
+    checked.diagnostics.extend(args.java.notes().chain(args.configuration.notes()));
     let plan = check::accept(checked, args.strict)?;
+    if args.java.dryrun {
+        check::describe(&plan);
+        return Ok(ExitCode::SUCCESS);
+    }
     let (name, timeout) = (plan.name.clone(), plan.limits.shutdown_timeout);
 
     // Until the handlers are in place a signal kills the process, which recovery allows.
@@ -51,7 +51,7 @@ pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure>
         let mut signals = Signals::new().context("cannot handle signals")?;
         let agent = Agent::start(plan, channels, monitoring)?;
         tracing::info!("agent {name}: started");
-        if args.files.is_empty() {
+        if origins.is_empty() {
             introduce();
         }
         signals.stop().await;

@@ -4,11 +4,11 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{anyhow, bail};
+use anyhow::{Context, bail};
 
 use super::{Failure, say};
 use crate::Registry;
-use crate::config::{Checked, Document, Plan, Severity};
+use crate::config::{Checked, Diagnostic, Document, Plan, Severity};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -27,7 +27,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure> {
-    let document = Document::read(&args.files)?.with_defines(&args.defines);
+    let document = Document::read_files(&args.files)?.with_defines(&args.defines);
     let mut checked = Checked::new(&document, args.name.as_deref(), registry);
     checked.read_defines(&document, "flume.monitoring", crate::run::Monitoring::configure);
     if args.strict {
@@ -43,13 +43,10 @@ pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure>
     Ok(if errors == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn describe(plan: &Plan) {
+pub(super) fn describe(plan: &Plan) {
     say(format_args!("agent {}", plan.name));
     for (index, channel) in plan.channels.iter().enumerate() {
-        let feeds = plan
-            .sources
-            .iter()
-            .filter(|source| source.channels.iter().any(|(wired, _)| *wired == index));
+        let feeds = plan.sources.iter().filter(|source| source.channels.contains(&index));
         let drains = plan.sinks.iter().filter(|sink| sink.channel == index);
         let list = |names: Vec<&str>, none: &str| {
             if names.is_empty() { none.to_owned() } else { names.join(", ") }
@@ -84,12 +81,17 @@ pub(super) fn accept(mut checked: Checked, strict: bool) -> anyhow::Result<Plan>
     if strict {
         checked.make_strict();
     }
-    for diagnostic in &checked.diagnostics {
+    report(&checked.diagnostics)?;
+    checked.plans.pop().context("the configuration has no agent")
+}
+
+/// Prints the diagnostics, and fails if any is an error.
+pub(super) fn report(diagnostics: &[Diagnostic]) -> anyhow::Result<()> {
+    for diagnostic in diagnostics {
         let _ = writeln!(std::io::stderr(), "{diagnostic}\n");
     }
-    let errors = checked.count(Severity::Error);
-    let plan = checked.plans.pop().filter(|_| errors == 0);
-    plan.ok_or_else(|| {
-        anyhow!("the configuration has {errors} error(s); nothing was started or changed")
-    })
+    match diagnostics.iter().filter(|diagnostic| diagnostic.severity == Severity::Error).count() {
+        0 => Ok(()),
+        errors => bail!("the configuration has {errors} error(s); nothing was started or changed"),
+    }
 }

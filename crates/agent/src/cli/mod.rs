@@ -1,9 +1,11 @@
 //! The command line.
 
 mod agent;
+mod avro_client;
 mod channel;
 mod check;
 mod flume_ng;
+mod hosts;
 mod send;
 
 use std::io::Write;
@@ -18,7 +20,10 @@ use crate::{Registry, config};
 #[command(name = "penstock", version)]
 enum Command {
     /// Run an agent until SIGTERM or SIGINT
+    #[command(alias = "node")]
     Agent(agent::Args),
+    /// Send lines to an avro or thrift source
+    AvroClient(avro_client::Args),
     /// List every problem in a configuration
     Check(check::Args),
     /// Inspect, verify, export or mend a channel's files
@@ -31,7 +36,10 @@ enum Command {
     /// Send lines to a netcat source, and wait until each is acknowledged
     Send(send::Args),
     /// Print the version
-    Version,
+    Version {
+        #[command(flatten)]
+        java: flume_ng::Java,
+    },
 }
 
 /// An error, and the exit status for it.
@@ -57,7 +65,7 @@ fn print(text: &str) -> Result<ExitCode, Failure> {
     }
 }
 
-/// Runs the `penstock` command line with these sources and sinks. Return its result from `main`.
+/// Runs the `penstock` command line with these components. Return its result from `main`.
 pub fn main(registry: &Registry) -> ExitCode {
     let command = Command::parse_from(std::env::args_os().map(flume_ng::respell));
     if let Err(error) = crate::log::start() {
@@ -66,11 +74,12 @@ pub fn main(registry: &Registry) -> ExitCode {
     }
     let outcome = match &command {
         Command::Agent(args) => agent::run(args, registry),
+        Command::AvroClient(args) => avro_client::run(args),
         Command::Check(args) => check::run(args, registry),
         Command::Channel(verb) => channel::run(verb, registry),
         Command::Example => print(config::BUILT_IN),
         Command::Manual => print(&config::manual(registry)),
-        Command::Version => print(concat!("penstock ", env!("CARGO_PKG_VERSION"), "\n")),
+        Command::Version { .. } => print(concat!("penstock ", env!("CARGO_PKG_VERSION"), "\n")),
         Command::Send(args) => send::run(args),
     };
     outcome.unwrap_or_else(|Failure(error, status)| {

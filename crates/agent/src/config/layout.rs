@@ -1,14 +1,11 @@
 //! Sorts properties into agents and components.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Read;
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
-
-use super::properties::{self, MAX_FILE_BYTES, Property};
+use super::properties::{self, Property};
 use super::substitute::Scope;
-use super::{Defines, Diagnostic, Settings, filter, kinds};
+use super::{Defines, Diagnostic, Origin, Settings, filter, kinds};
 
 const KINDS: [&str; 5] = ["sources", "channels", "sinks", "sinkgroups", "configfilters"];
 
@@ -29,24 +26,26 @@ pub(crate) struct Document {
 
 impl Document {
     /// A later file wins, key by key. With none, it is the built-in configuration.
-    pub(crate) fn read(files: &[PathBuf]) -> anyhow::Result<Self> {
-        if files.is_empty() {
+    pub(crate) fn read(origins: &[Origin]) -> anyhow::Result<Self> {
+        if origins.is_empty() {
             return Ok(Self::parse([("the built-in configuration", super::BUILT_IN.as_bytes())]));
         }
-        let mut texts = Vec::new();
-        for path in files {
-            let mut bytes = Vec::new();
-            std::fs::File::open(path)
-                .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-                .with_context(|| format!("cannot read {}", path.display()))?;
-            ensure!(
-                bytes.len() as u64 <= MAX_FILE_BYTES,
-                "{} is over the limit of 16 MiB",
-                path.display()
-            );
-            texts.push((path.display().to_string(), bytes));
-        }
+        let texts = origins.iter().map(|origin| Ok((origin.to_string(), origin.read()?)));
+        let texts = texts.collect::<anyhow::Result<Vec<_>>>()?;
         Ok(Self::parse(texts.iter().map(|(name, bytes)| (name.as_str(), bytes.as_slice()))))
+    }
+
+    pub(crate) fn read_files(files: &[PathBuf]) -> anyhow::Result<Self> {
+        Self::read(&files.iter().cloned().map(Origin::File).collect::<Vec<_>>())
+    }
+
+    /// Drops all but the channels, so that work on them needs no sink's keystore or secret.
+    pub(crate) fn only_channels(mut self) -> Self {
+        let is_other = |key: &str| {
+            ["sources", "sinks", "sinkgroups"].contains(&key.split('.').next().unwrap_or(key))
+        };
+        self.agents.values_mut().for_each(|keys| keys.retain(|key, _| !is_other(key)));
+        self
     }
 
     /// Adds the command line's `-D` arguments.

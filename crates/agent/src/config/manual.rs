@@ -35,14 +35,27 @@ fn keys(page: &mut String, declared: &[Declared]) {
     }
 }
 
-fn kinds<T>(page: &mut String, kinds: &[Kind<T>]) {
+/// The keys that several types share, by the names of their sections.
+type Sections = BTreeMap<&'static str, Vec<Declared>>;
+
+fn kinds<T>(page: &mut String, kinds: &[Kind<T>], sections: &mut Sections) {
     for kind in kinds {
         let _ = write!(page, "\n### `{}`\n\n{}", kind.name, kind.summary);
         if !kind.aliases.is_empty() {
             let _ = write!(page, " Also named `{}`.", kind.aliases.join("`, `"));
         }
+        let (shared, declared): (Vec<_>, Vec<_>) =
+            declared(kind.configure).into_iter().partition(|key| key.section.is_some());
+        let mut links = Vec::new();
+        for keys in shared.chunk_by(|a, b| a.section == b.section) {
+            let name = keys[0].section.unwrap_or_default();
+            links.push(format!("[{name}](#{})", name.to_lowercase().replace(' ', "-")));
+            sections.entry(name).or_insert_with(|| keys.to_vec());
+        }
+        if !links.is_empty() {
+            let _ = write!(page, " More keys: {}.", links.join(", "));
+        }
         page.push('\n');
-        let declared = declared(kind.configure);
         if !declared.is_empty() {
             page.push('\n');
             keys(page, &declared);
@@ -52,20 +65,29 @@ fn kinds<T>(page: &mut String, kinds: &[Kind<T>]) {
 
 pub(crate) fn manual(registry: &Registry) -> String {
     let mut page = include_str!("manual.md").to_owned();
+    let sections = &mut Sections::new();
     page.push_str("\n## Agent\n\nKeys after `<agent>.`:\n\n");
     keys(&mut page, &declared(|settings| (plan::agent_keys(settings), filter::names(settings))));
     page.push_str("\n## Sources\n\nKeys after `<agent>.sources.<name>.`. Every source has a `type`, and these:\n\n");
-    keys(&mut page, &declared(plan::source_keys));
-    kinds(&mut page, &registry.sources);
+    keys(&mut page, &declared(|settings| plan::source_keys(settings, registry)));
+    kinds(&mut page, &registry.sources, sections);
+    page.push_str("\n## Interceptors\n\nKeys after `<agent>.sources.<source>.interceptors.<name>.`. Each has a `type`. An event that one fails on goes on, with the reason in its `interceptor.error` header.\n");
+    kinds(&mut page, &registry.interceptors, sections);
     page.push_str("\n## Channels\n\nKeys after `<agent>.channels.<name>.`. Every channel has a `type`. It may have only a source, or only a sink.\n");
-    kinds(&mut page, &crate::channel::kinds());
+    kinds(&mut page, &crate::channel::kinds(), sections);
     page.push_str(
         "\n## Sinks\n\nKeys after `<agent>.sinks.<name>.`. Every sink has a `type`, and this:\n\n",
     );
     keys(&mut page, &declared(plan::sink_keys));
-    kinds(&mut page, &registry.sinks);
+    kinds(&mut page, &registry.sinks, sections);
+    page.push_str("\n## Sink groups\n\nKeys after `<agent>.sinkgroups.<name>.`. Sinks outside any group that share a channel work in parallel.\n\n");
+    keys(&mut page, &declared(crate::sink::Group::configure));
+    for (name, shared) in std::mem::take(sections) {
+        let _ = writeln!(page, "\n## {name}\n");
+        keys(&mut page, &shared);
+    }
     page.push_str("\n## Configuration filters\n\nKeys after `<agent>.configfilters.<name>.`. A value asks one with `${name['KEY']}`.\n");
-    kinds(&mut page, &filter::kinds());
+    kinds(&mut page, &filter::kinds(), sections);
     page.push_str(
         "\n## Monitoring\n\nGiven on the command line, as `-Dflume.monitoring.<key>=<value>`:\n\n",
     );

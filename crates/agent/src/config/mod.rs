@@ -3,9 +3,11 @@
 mod defines;
 mod diagnostic;
 mod filter;
+mod flat;
 pub(crate) mod kinds;
 mod layout;
 mod manual;
+mod origin;
 mod plan;
 mod properties;
 mod settings;
@@ -14,8 +16,10 @@ mod value;
 
 use defines::Defines;
 pub(crate) use diagnostic::{Diagnostic, Place, Severity};
+pub(crate) use flat::Flat;
 pub(crate) use layout::Document;
 pub(crate) use manual::manual;
+pub(crate) use origin::Origin;
 pub(crate) use plan::{Limits, Plan, SinkPlan, SourcePlan};
 pub use settings::{Key, Settings};
 pub use value::{ByteSize, Millis, Value};

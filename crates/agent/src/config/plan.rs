@@ -1,13 +1,16 @@
 //! Turns one agent's keys into what the runner needs, checking how the parts fit together.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::kinds::configure;
 use super::layout::Layout;
 use super::{ByteSize, Diagnostic, Settings};
 use crate::channel::{self, ChannelPlan};
+use crate::net::{Address, Transport};
 use crate::registry::Registry;
+use crate::route::Route;
+use crate::sink::Group;
 use crate::{SinkSetup, Source};
 
 pub(crate) struct Plan {
@@ -16,6 +19,7 @@ pub(crate) struct Plan {
     pub channels: Vec<ChannelPlan>,
     pub sources: Vec<SourcePlan>,
     pub sinks: Vec<SinkPlan>,
+    pub groups: Vec<Group>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -23,13 +27,15 @@ pub(crate) struct Limits {
     pub shutdown_timeout: Duration,
     pub connections: usize,
     pub buffered_bytes: u64,
+    pub client_timeout: Duration,
 }
 
 pub(crate) struct SourcePlan {
     pub name: String,
     pub source: Box<dyn Source>,
-    /// Indexes into the plan's channels, each with whether it is required.
-    pub channels: Vec<(usize, bool)>,
+    pub route: Arc<Route>,
+    /// Indexes into the plan's channels.
+    pub channels: Vec<usize>,
 }
 
 pub(crate) struct SinkPlan {
@@ -42,6 +48,7 @@ pub(super) struct AgentKeys {
     sources: Vec<String>,
     channels: Vec<String>,
     sinks: Vec<String>,
+    groups: Vec<String>,
     limits: Limits,
 }
 
@@ -52,6 +59,7 @@ pub(super) fn agent_keys(settings: &mut Settings) -> AgentKeys {
     };
     let (sources, channels, sinks) =
         (list("sources", "sources"), list("channels", "channels"), list("sinks", "sinks"));
+    let groups = list("sinkgroups", "sink groups");
     let shutdown_timeout: Duration = settings
         .key("shutdownTimeout", "How long a stop may take, whatever the sinks are doing.")
         .or("30s");
@@ -74,35 +82,24 @@ pub(super) fn agent_keys(settings: &mut Settings) -> AgentKeys {
     if buffered_bytes < 1 << 20 {
         settings.error("maxBufferedBytes", "is too small", "give it 1MiB or more");
     }
-    for key in ["sinkgroups", "sinkgroups."] {
-        settings.refuse(key, "This version has no sink groups.");
+    let help = "How long a client may stall, or send under 1 KiB a second, within a handshake, call \
+        or request. An HTTP connection is closed when idle this long; any other, if it has never \
+        sent a byte and `maxConnections` is near.";
+    let client_timeout: Duration = settings.key("clientTimeout", help).or("30s");
+    if client_timeout.is_zero() {
+        settings.error("clientTimeout", "leaves clients no time", "give it a second or more");
     }
-    let limits =
-        Limits { shutdown_timeout, connections: connections.min(1 << 24) as usize, buffered_bytes };
-    AgentKeys { sources, channels, sinks, limits }
+    let connections = connections.min(1 << 24) as usize;
+    let limits = Limits { shutdown_timeout, connections, buffered_bytes, client_timeout };
+    AgentKeys { sources, channels, sinks, groups, limits }
 }
 
-/// A source's channels, and the optional ones among them.
-pub(super) fn source_keys(settings: &mut Settings) -> (Vec<String>, Vec<String>) {
-    let channels = settings
-        .key("channels", "The channels that get its events, with spaces between them.")
-        .required();
-    settings
-        .key("selector.type", "Every channel gets every event. Room is reserved in all required channels before any gets the batch.")
-        .one_of(&[("replicating", ()), ("org.apache.flume.channel.ReplicatingChannelSelector", ())]);
-    let optional = settings
-        .key(
-            "selector.optional",
-            "Those of its channels that are never waited for. What they miss is counted.",
-        )
-        .optional("none");
-    for key in ["selector.header", "selector.default", "selector.mapping.", "selector.policy"] {
-        settings.refuse(key, "This version has only the replicating selector.");
-    }
-    for key in ["interceptors", "interceptors."] {
-        settings.refuse(key, "This version has no interceptors.");
-    }
-    (channels, optional.unwrap_or_default())
+/// A source's channels, and its way to them.
+pub(super) fn source_keys(settings: &mut Settings, registry: &Registry) -> (Vec<String>, Route) {
+    let help = "The channels that get its events, with spaces between them.";
+    let channels: Vec<String> = settings.key("channels", help).required();
+    let route = Route::configure(settings, &channels, registry);
+    (channels, route)
 }
 
 pub(super) fn sink_keys(settings: &mut Settings) -> String {
@@ -148,25 +145,11 @@ impl Wiring<'_> {
         settings: &mut Settings,
         registry: &Registry,
     ) -> Option<SourcePlan> {
-        let (names, optional) = source_keys(settings);
+        let (names, route) = source_keys(settings, registry);
         let source = configure(settings, "source", &registry.sources);
-        for stray in optional.iter().filter(|stray| !names.contains(stray)) {
-            let problem = format!("names `{stray}`, which is not one of this source's channels");
-            settings.error(
-                "selector.optional",
-                problem,
-                format!("add it to `{}`", settings.full_name("channels")),
-            );
-        }
-        let connect = |name: &String| {
-            Some((self.connect(settings, "channels", name)?, !optional.contains(name)))
-        };
-        let channels: Vec<_> = names.iter().filter_map(connect).collect();
-        if !channels.is_empty() && channels.iter().all(|(_, required)| !required) {
-            let help = "clients are told yes even when no channel has room; make one required";
-            settings.warn("selector.optional", "makes every channel optional", help);
-        }
-        Some(SourcePlan { name, source: source?, channels })
+        let channels = names.iter().filter_map(|name| self.connect(settings, "channels", name));
+        let channels = channels.collect();
+        Some(SourcePlan { name, source: source?, route: Arc::new(route), channels })
     }
 
     fn sink(&self, name: String, settings: &mut Settings, registry: &Registry) -> Option<SinkPlan> {
@@ -175,6 +158,54 @@ impl Wiring<'_> {
         let channel =
             (!channel.is_empty()).then(|| self.connect(settings, "channel", &channel))??;
         Some(SinkPlan { name, setup: setup?, channel })
+    }
+}
+
+/// The addresses that sources listen on, each with its source.
+#[derive(Default)]
+struct Ports(Vec<(Transport, Address, String)>);
+
+impl Ports {
+    fn claim(&mut self, source: &str, settings: &mut Settings) {
+        for (key, transport, address) in std::mem::take(&mut settings.listens) {
+            let clashes = |(own, taken, _): &&(_, Address, _)| {
+                *own == transport && taken.clashes_with(&address)
+            };
+            if let Some((.., other)) = self.0.iter().find(clashes) {
+                let problem = format!("is also the port of source {other}");
+                settings.error(key, problem, "give each source its own");
+            }
+            self.0.push((transport, address, source.to_owned()));
+        }
+    }
+}
+
+fn check_group(
+    group: &Group,
+    settings: &mut Settings,
+    listed: &[String],
+    sinks: &[SinkPlan],
+    others: &[Group],
+) {
+    for name in &group.sinks {
+        if !listed.contains(name) {
+            let error = Diagnostic::error(format!("`{name}` is not one of the agent's sinks"));
+            let listed = listed.iter().map(String::as_str);
+            settings
+                .report("sinks", error.suggest(name, listed, "list it there, or remove it here"));
+        } else if others.iter().any(|other| other.sinks.contains(name)) {
+            settings.error(
+                "sinks",
+                format!("names `{name}`, which is in another group"),
+                "keep it in one",
+            );
+        }
+    }
+    let mut channels =
+        sinks.iter().filter(|sink| group.sinks.contains(&sink.name)).map(|sink| sink.channel);
+    if channels.next().is_some_and(|first| channels.any(|other| other != first)) {
+        let help = "a sink stands in only for those of its own channel; give them all the same one";
+        settings.warn("sinks", "take from different channels", help);
     }
 }
 
@@ -200,27 +231,26 @@ pub(crate) fn plan(
     }
 
     let wiring = Wiring { agent: &agent, names: &keys.channels, channels: &channels };
-    let (mut sources, mut sinks, mut ports) = (Vec::new(), Vec::new(), BTreeMap::new());
-    for name in keys.sources {
-        let mut settings = layout.component("sources", &name);
-        if let Some(port) = settings.text("port").filter(|port| *port != "0") {
-            let address = (settings.text("bind").unwrap_or("0.0.0.0").to_owned(), port.to_owned());
-            if let Some(other) = ports.insert(address, name.clone()) {
-                settings.error(
-                    "port",
-                    format!("is also the port of source {other}"),
-                    "give each source its own",
-                );
-            }
-        }
-        sources.extend(wiring.source(name, &mut settings, registry));
+    let (mut sources, mut sinks, mut groups) = (Vec::new(), Vec::new(), Vec::new());
+    let mut ports = Ports::default();
+    for name in &keys.sources {
+        let mut settings = layout.component("sources", name);
+        sources.extend(wiring.source(name.clone(), &mut settings, registry));
+        ports.claim(name, &mut settings);
         diagnostics.extend(settings.finish());
     }
-    for name in keys.sinks {
-        let mut settings = layout.component("sinks", &name);
-        sinks.extend(wiring.sink(name, &mut settings, registry));
+    for name in &keys.sinks {
+        let mut settings = layout.component("sinks", name);
+        sinks.extend(wiring.sink(name.clone(), &mut settings, registry));
+        diagnostics.extend(settings.finish());
+    }
+    for name in &keys.groups {
+        let mut settings = layout.component("sinkgroups", name);
+        let group = Group::configure(&mut settings);
+        check_group(&group, &mut settings, &keys.sinks, &sinks, &groups);
+        groups.push(group);
         diagnostics.extend(settings.finish());
     }
     diagnostics.extend(layout.finish());
-    Plan { name: agent, limits: keys.limits, channels, sources, sinks }
+    Plan { name: agent, limits: keys.limits, channels, sources, sinks, groups }
 }

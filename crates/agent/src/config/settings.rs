@@ -6,6 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::properties::Property;
 use super::{Defines, Diagnostic, Place, Severity, Value};
+use crate::net::{Address, Transport};
 
 /// A key as the manual shows it.
 #[derive(Clone, Debug)]
@@ -13,6 +14,8 @@ pub(crate) struct Declared {
     pub name: String,
     pub help: String,
     pub usage: Usage,
+    /// The manual's section for keys that several types share.
+    pub section: Option<&'static str>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +42,8 @@ pub struct Settings {
     pub(crate) declared: Vec<Declared>,
     /// The key that sets how many events go in a batch, and its value.
     pub(crate) batch: Option<(&'static str, usize)>,
+    /// The addresses that the component listens on, each with its key.
+    pub(crate) listens: Vec<(&'static str, Transport, Address)>,
     diagnostics: Vec<Diagnostic>,
     pub(super) defines: Defines,
     /// Of all that the component was made from, to tell whether a reload changes it.
@@ -51,6 +56,7 @@ pub struct Settings {
 pub struct Key<'s> {
     settings: &'s mut Settings,
     name: &'static str,
+    older: &'static [&'static str],
     help: String,
 }
 
@@ -74,13 +80,14 @@ impl Settings {
             unread,
             declared: Vec::new(),
             batch: None,
+            listens: Vec::new(),
             diagnostics: Vec::new(),
         }
     }
 
     /// Declares a key, with a sentence or two for the manual.
     pub fn key(&mut self, name: &'static str, help: impl Into<String>) -> Key<'_> {
-        Key { settings: self, name, help: help.into() }
+        Key { settings: self, name, older: &[], help: help.into() }
     }
 
     /// Declares and reads every key that starts with `prefix`, which ends in a dot. Gives each
@@ -99,6 +106,7 @@ impl Settings {
             name,
             help: help.into(),
             usage: Usage::Default("none".into()),
+            section: None,
         });
         values
     }
@@ -120,6 +128,18 @@ impl Settings {
         let value = read(&mut part);
         self.depends_on(part.digest());
         self.diagnostics.extend(part.finish());
+        value
+    }
+
+    /// Reads keys that the manual lists once, in a section of this name.
+    pub(crate) fn shared<T>(
+        &mut self,
+        section: &'static str,
+        read: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let start = self.declared.len();
+        let value = read(self);
+        self.declared[start..].iter_mut().for_each(|key| key.section = Some(section));
         value
     }
 
@@ -203,7 +223,7 @@ impl Settings {
     }
 
     pub(crate) fn full_name(&self, key: &str) -> String {
-        format!("{}.{key}", self.prefix)
+        if self.prefix.is_empty() { key.to_owned() } else { format!("{}.{key}", self.prefix) }
     }
 
     pub(crate) fn report(&mut self, key: &str, diagnostic: Diagnostic) {
@@ -215,7 +235,12 @@ impl Settings {
     }
 
     fn dismiss(&mut self, name: &'static str, reason: &str, usage: Usage) -> Vec<String> {
-        self.declared.push(Declared { name: name.to_owned(), help: reason.to_owned(), usage });
+        self.declared.push(Declared {
+            name: name.to_owned(),
+            help: reason.to_owned(),
+            usage,
+            section: None,
+        });
         let matches = |key: &String| key == name || (name.ends_with('.') && key.starts_with(name));
         self.unread.extract_if(.., |key, _| matches(key)).map(|(key, _)| key).collect()
     }
@@ -246,6 +271,11 @@ impl Settings {
 }
 
 impl<'s> Key<'s> {
+    /// Gives it other names, which count when its own is not set.
+    pub fn also_named(self, older: &'static [&'static str]) -> Self {
+        Self { older, ..self }
+    }
+
     /// Reads a key that must be given.
     pub fn required<T: Value>(self) -> T {
         let name = self.name;
@@ -279,12 +309,9 @@ impl<'s> Key<'s> {
         let parse = |text: &str| {
             let chosen = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
             // Java class names are accepted beside the words, and not advertised.
-            let words =
-                choices.iter().filter(|(word, _)| !word.contains('.') || choices.len() == 1);
-            let expected = || {
-                words.map(|(word, _)| format!("`{word}`")).collect::<Vec<_>>().join(" or ")
-                    + "; this version has no other"
-            };
+            let words = choices.iter().filter(|(word, _)| !word.contains('.'));
+            let expected =
+                || words.map(|(word, _)| format!("`{word}`")).collect::<Vec<_>>().join(" or ");
             chosen.map(|(_, value)| value.clone()).ok_or_else(expected)
         };
         let (default, fallback) = &choices[0];
@@ -303,8 +330,13 @@ impl<'s> Key<'s> {
 
     /// Reads the number of events in a batch, which `check` compares with the channel's limit.
     pub fn batch_size(self, default: u64) -> usize {
-        let Self { settings, name, help } = self;
-        let events = settings.key(name, help).count(default).try_into().unwrap_or(usize::MAX);
+        let Self { settings, name, older, help } = self;
+        let events = settings
+            .key(name, help)
+            .also_named(older)
+            .count(default)
+            .try_into()
+            .unwrap_or(usize::MAX);
         settings.batch = Some((name, events));
         events
     }
@@ -314,8 +346,19 @@ impl<'s> Key<'s> {
         usage: Usage,
         parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> (Option<T>, &'s mut Settings) {
-        let Self { settings, name, help } = self;
-        settings.declared.push(Declared { name: name.to_owned(), help, usage });
+        let Self { settings, name, older, mut help } = self;
+        if !older.is_empty() {
+            help = format!("{help} Also named `{}`.", older.join("`, `"));
+        }
+        for old in older {
+            let Some(property) = settings.values.get(*old).cloned() else { continue };
+            settings.unread.remove(*old);
+            match settings.is_set(name) {
+                true => settings.note(old, &format!("`{name}` is set, and wins")),
+                false => drop(settings.values.insert(name.to_owned(), property)),
+            }
+        }
+        settings.declared.push(Declared { name: name.to_owned(), help, usage, section: None });
         (settings.parse(name, parse), settings)
     }
 }

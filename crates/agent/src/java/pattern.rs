@@ -228,7 +228,7 @@ mod tests {
 
     use super::*;
 
-    /// `cargo xtask interop flume` has Java confirm the same kinds of case.
+    /// `cargo xtask interop flume-same` has Java confirm the same kinds of case.
     #[rstest]
     #[case(r"\b\d{12}(\d{4})\b", "卡1234567890123456号", "****$1", "卡****3456号")]
     #[case(r"\w+", "aé1 ٣", "<$0>", "<a>é<1> ٣")]

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 const UNIT: usize = 1024;
+/// A share above this cannot have the last eighth, so that large calls never shut out small ones.
+const SMALL_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Budget {
@@ -15,7 +17,7 @@ pub(crate) struct Budget {
 /// A share of the budget, given back when dropped.
 #[derive(Debug)]
 pub(crate) struct Held {
-    units: Arc<Semaphore>,
+    budget: Budget,
     permit: Option<OwnedSemaphorePermit>,
 }
 
@@ -35,8 +37,13 @@ impl Budget {
         (self.units.available_permits() * UNIT) as u64 >= self.limit / 4 * 3
     }
 
+    /// The most that one client can hold.
+    pub(crate) fn largest_share(&self) -> u64 {
+        self.limit - self.limit / 8
+    }
+
     pub(crate) fn nothing(&self) -> Held {
-        Held { units: Arc::clone(&self.units), permit: None }
+        Held { budget: self.clone(), permit: None }
     }
 
     /// Waits for a first share. Waiting for more while holding some could deadlock.
@@ -57,7 +64,12 @@ impl Held {
     pub(crate) fn grow_to(&mut self, bytes: usize) -> bool {
         let held = self.permit.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
         let more = bytes.div_ceil(UNIT).saturating_sub(held) as u32;
-        let Ok(more) = Arc::clone(&self.units).try_acquire_many_owned(more) else { return false };
+        let Budget { units, limit } = &self.budget;
+        let kept = if more > 0 && bytes > SMALL_BYTES { *limit as usize / 8 / UNIT } else { 0 };
+        if units.available_permits() < more as usize + kept {
+            return false;
+        }
+        let Ok(more) = Arc::clone(units).try_acquire_many_owned(more) else { return false };
         match &mut self.permit {
             Some(permit) => permit.merge(more),
             None => self.permit = Some(more),

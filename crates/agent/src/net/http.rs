@@ -14,14 +14,13 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) type Request = hyper::Request<Incoming>;
 pub(crate) type Response = hyper::Response<Full<Bytes>>;
 
-/// How long a connection may be idle, or stall within a request.
-pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A connection's read buffer stops growing past this, which bounds a request's head.
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
@@ -57,14 +56,20 @@ pub(crate) fn too_many_connections(reason: &str) -> String {
     )
 }
 
-/// Answers requests until the client leaves, or until `stop` and the request under way.
+/// Has the kernel end a connection whose client has stopped reading.
+pub(crate) fn limit_writes(stream: &TcpStream, timeout: Duration) {
+    let millis = timeout.as_millis().try_into().unwrap_or(u32::MAX).min(i32::MAX as u32);
+    let _ = rustix::net::sockopt::set_tcp_user_timeout(stream, millis);
+}
+
+/// Answers requests until the client leaves or idles for `timeout`, or until `stop` and the
+/// request under way.
 pub(crate) async fn serve<F: Future<Output = Response>>(
-    mut stream: TcpStream,
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    timeout: Duration,
     stop: CancellationToken,
     answer: impl Fn(Request) -> F,
 ) {
-    // The kernel then ends a connection whose client has stopped reading.
-    let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, IDLE_TIMEOUT.as_millis() as u32);
     let answering = AtomicBool::new(false);
     let service = service_fn(|request| {
         answering.store(true, Relaxed);
@@ -78,7 +83,7 @@ pub(crate) async fn serve<F: Future<Output = Response>>(
     let mut builder = http1::Builder::new();
     builder
         .timer(TokioTimer::new())
-        .header_read_timeout(IDLE_TIMEOUT)
+        .header_read_timeout(timeout)
         .max_buf_size(MAX_HEAD_BYTES)
         .half_close(true);
     {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -21,24 +21,55 @@ const MAX_REFUSALS: usize = 64;
 const LINGER: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Transport {
+    Tcp,
+    Udp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Address {
     pub host: String,
     pub port: u16,
 }
 
 impl Address {
-    /// Reads `bind` and `port`.
-    pub(crate) fn configure(settings: &mut Settings, default_host: Option<&'static str>) -> Self {
-        let bind = settings.key("bind", "The host name or address to listen on.");
+    /// Reads the host from a key, and `port`.
+    pub(crate) fn configure(
+        settings: &mut Settings,
+        host_key: &'static str,
+        default_host: Option<&'static str>,
+        transport: Transport,
+    ) -> Self {
+        let bind = settings.key(host_key, "The host name or address to listen on.");
         let host = match default_host {
             Some(default) => bind.or(default),
             None => bind.required(),
         };
-        let port = settings
-            .key("port", "The TCP port. With 0, the system chooses one and the log names it.")
-            .required();
-        Self { host, port }
+        let help = "With 0, the system chooses one and the log names it.";
+        let address = Self { host, port: settings.key("port", help).required() };
+        settings.listens.push(("port", transport, address.clone()));
+        address
+    }
+
+    /// Whether both cannot be listened on at once.
+    pub(crate) fn clashes_with(&self, other: &Self) -> bool {
+        let is_any = |address: &Self| ["0.0.0.0", "::", "[::]"].contains(&&*address.host);
+        self.port == other.port
+            && self.port != 0
+            && (self.host == other.host || is_any(self) || is_any(other))
+    }
+
+    /// Binds it. As in Java, a name with both kinds of address means its IPv4 one.
+    pub(crate) fn bind<T>(&self, bind: fn(SocketAddr) -> std::io::Result<T>) -> anyhow::Result<T> {
+        let Self { host, port } = self;
+        let resolved = (host.trim_matches(['[', ']']), *port).to_socket_addrs();
+        resolved
+            .and_then(|all| {
+                all.min_by_key(SocketAddr::is_ipv6).ok_or(std::io::ErrorKind::NotFound.into())
+            })
+            .and_then(bind)
+            .with_context(|| format!("cannot listen on {host}:{port}"))
     }
 }
 
@@ -57,15 +88,8 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
 }
 
 impl Listener {
-    pub(crate) fn bind(owner: String, Address { host, port }: &Address) -> anyhow::Result<Self> {
-        // As in Java, a name with both kinds of address means its IPv4 one.
-        let resolved = (host.trim_matches(['[', ']']), *port).to_socket_addrs();
-        let socket = resolved
-            .and_then(|all| {
-                all.min_by_key(SocketAddr::is_ipv6).ok_or(std::io::ErrorKind::NotFound.into())
-            })
-            .and_then(listen)
-            .with_context(|| format!("cannot listen on {host}:{port}"))?;
+    pub(crate) fn bind(owner: String, address: &Address) -> anyhow::Result<Self> {
+        let socket = address.bind(listen)?;
         tracing::info!("{owner}: listening on {}", socket.local_addr()?);
         Ok(Self { owner, socket })
     }
@@ -120,8 +144,10 @@ impl Listener {
 }
 
 /// Closing with unread input resets the connection, which can destroy replies on their way.
-pub(crate) async fn close_gently(mut stream: TcpStream) {
-    let _ = stream.shutdown().await;
-    let _ =
-        tokio::time::timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+pub(crate) async fn close_gently(mut stream: impl AsyncRead + AsyncWrite + Unpin) {
+    let discard = async {
+        stream.shutdown().await?;
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+    };
+    let _ = tokio::time::timeout(LINGER, discard).await;
 }

@@ -1,15 +1,16 @@
-//! What all network edges share: listening, limits on clients, and HTTP.
+//! What all network edges share: listening, limits on clients, TLS and HTTP.
 
 mod budget;
 pub(crate) mod http;
-pub(crate) mod keystore;
+pub(crate) mod http_client;
+mod ip_filter;
 mod listener;
+pub(crate) mod names;
+mod pace;
 pub(crate) mod rpc;
+pub(crate) mod tls;
 
 pub(crate) use budget::{Budget, Held};
-pub(crate) use listener::{Address, Listener, close_gently};
-
-pub(crate) fn refuse_tls(settings: &mut crate::Settings, key: &'static str) {
-    settings
-        .refuse(key, "This version has no TLS, and will not talk in the clear when asked for it.");
-}
+pub(crate) use ip_filter::IpFilter;
+pub(crate) use listener::{Address, Listener, Transport, close_gently};
+pub(crate) use pace::Pace;

@@ -83,6 +83,9 @@ fn source(intake: &Intake) -> Values {
             ("ChannelWriteFail", counters.refusals.get()),
             ("GenericProcessingFail", counters.failures.get()),
             ("OptionalChannelMissCount", counters.optional_misses.get()),
+            ("EventFilteredCount", counters.filtered.get()),
+            ("EventUnroutedCount", counters.unrouted.get()),
+            ("InterceptorFailCount", counters.interceptor_failures.get()),
         ]
         .into_iter()
         .chain(intake.figures().all()),

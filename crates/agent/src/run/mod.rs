@@ -4,6 +4,7 @@ mod metrics;
 mod monitor;
 mod stop;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -19,7 +20,7 @@ use self::metrics::{Metrics, Tiers};
 use crate::channel::{ChannelPlan, Storage};
 use crate::config::{Limits, Plan, SinkPlan, SourcePlan};
 use crate::net::Budget;
-use crate::sink::{Pump, SinkCounters};
+use crate::sink::{Pump, Seat, SinkCounters};
 use crate::source::{Clients, Outlet};
 use crate::{Intake, Running};
 
@@ -68,20 +69,21 @@ impl Agent {
             ..Metrics::default()
         };
         let mut started = Vec::new();
-        for SourcePlan { name, source, channels: wired } in &plan.sources {
-            let outlet = |&(index, required): &(usize, bool)| {
+        for SourcePlan { name, source, route, channels: wired } in &plan.sources {
+            let outlet = |(place, &index): (usize, &usize)| {
                 let ChannelPlan { name, keep_alive, replay_limit, .. } = &plan.channels[index];
                 Outlet {
                     name: name.clone(),
                     channel: Arc::clone(&channels[index]),
                     keep_alive: *keep_alive,
                     replay_limit: *replay_limit,
-                    required,
+                    required: route.selector.may_require(place),
                 }
             };
             let intake = Intake::new(
                 name,
-                wired.iter().map(outlet).collect(),
+                Arc::clone(route),
+                wired.iter().enumerate().map(outlet).collect(),
                 clients.clone(),
                 stopping.clone(),
             );
@@ -106,6 +108,7 @@ impl Agent {
             metrics.channels.push((name.clone(), Arc::clone(channel), tiers));
             agent.channels.push((name.clone(), Arc::clone(channel), Vec::new()));
         }
+        let mut seats = seats(&plan);
         for SinkPlan { name, setup, channel } in plan.sinks {
             let counters =
                 Arc::new(SinkCounters { figures: setup.figures.clone(), ..Default::default() });
@@ -113,6 +116,7 @@ impl Agent {
             let pump = Pump::start(
                 &name,
                 setup,
+                seats.remove(&name).unwrap_or_default(),
                 Arc::clone(&channels[channel]),
                 lease,
                 Arc::clone(&counters),
@@ -130,6 +134,22 @@ impl Agent {
         }
         Ok(agent)
     }
+}
+
+/// The seats of the sinks that are in groups. Only sinks of one channel sit together.
+fn seats(plan: &Plan) -> BTreeMap<String, Seat> {
+    let mut seats = BTreeMap::new();
+    for group in &plan.groups {
+        for channel in 0..plan.channels.len() {
+            let takes = |name: &&String| {
+                plan.sinks.iter().any(|sink| sink.name == **name && sink.channel == channel)
+            };
+            let names: Vec<_> = group.sinks.iter().filter(takes).cloned().collect();
+            let own = group.seats(names.len());
+            seats.extend(names.into_iter().zip(own));
+        }
+    }
+    seats
 }
 
 async fn supervise(intake: Intake, running: Running) {
@@ -156,5 +176,6 @@ fn clients(limits: Limits) -> Clients {
         max_connections,
         connections: Arc::new(Semaphore::new(max_connections)),
         budget: Budget::new(limits.buffered_bytes),
+        timeout: limits.client_timeout,
     }
 }

@@ -13,6 +13,7 @@ use crate::net::{Address, Listener};
 
 /// Apart from the sources' limit, so that a flood of clients does not blind the operator.
 const MAX_CONNECTIONS: usize = 64;
+const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(crate) struct Monitoring(Address);
@@ -50,7 +51,10 @@ pub(super) async fn serve(listener: Listener, metrics: Arc<Metrics>) {
     let refusal = http::too_many_connections("too many monitoring connections");
     let serve = |stream| {
         let metrics = Arc::clone(&metrics);
-        http::serve(stream, never.clone(), move |request| answer(request, Arc::clone(&metrics)))
+        http::limit_writes(&stream, TIMEOUT);
+        http::serve(stream, TIMEOUT, never.clone(), move |request| {
+            answer(request, Arc::clone(&metrics))
+        })
     };
     listener.serve(slots, refusal, never.clone(), serve).await;
 }

@@ -3,14 +3,14 @@
 #![allow(dead_code, reason = "which parts are used depends on the features")]
 
 use std::fmt::Write;
-use std::net::{IpAddr, Ipv4Addr};
-use std::sync::LazyLock;
+use std::net::Ipv4Addr;
 
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, Zoned};
 use tx::Event;
 
 use crate::Value;
+use crate::net::names::THIS_HOST;
 
 /// From the year 1583, before which Java's calendar is the Julian one, to the end of 9998.
 const USABLE_MILLIS: std::ops::Range<i64> = -12_212_553_600_000..253_370_764_800_000;
@@ -263,23 +263,11 @@ impl Expander {
 }
 
 impl Host {
-    /// Each is looked up once, and only if it is used.
     fn text(self) -> String {
-        static NAME: LazyLock<String> =
-            LazyLock::new(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
-        static ADDRESS: LazyLock<IpAddr> = LazyLock::new(|| {
-            let addresses = dns_lookup::lookup_host(&NAME).into_iter().flatten();
-            addresses.min_by_key(IpAddr::is_ipv6).unwrap_or_else(|| {
-                tracing::warn!("the host name {} has no address, so `%[IP]` is 127.0.0.1", *NAME);
-                Ipv4Addr::LOCALHOST.into()
-            })
-        });
-        static FULL_NAME: LazyLock<String> =
-            LazyLock::new(|| dns_lookup::lookup_addr(&ADDRESS).unwrap_or_else(|_| NAME.clone()));
         match self {
-            Self::Name => NAME.clone(),
-            Self::Address => ADDRESS.to_string(),
-            Self::FullName => FULL_NAME.clone(),
+            Self::Name => THIS_HOST.name.clone(),
+            Self::Address => THIS_HOST.address.unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string(),
+            Self::FullName => THIS_HOST.full_name.clone(),
         }
     }
 }

@@ -3,8 +3,9 @@
 mod delivery;
 pub(crate) mod escapes;
 mod file_roll;
-mod hdfs;
+mod group;
 mod host;
+mod http;
 mod pump;
 mod rolling_file;
 mod rpc;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use delivery::Delivery;
+pub(crate) use group::{Group, Seat};
 pub(crate) use pump::{Pump, SinkCounters};
 
 use crate::Kind;
@@ -104,8 +106,7 @@ impl std::fmt::Debug for SinkSetup {
 }
 
 pub(crate) fn kinds() -> Vec<Kind<SinkSetup>> {
-    let mut kinds = vec![rpc::avro_kind(), rpc::thrift_kind(), file_roll::kind()];
-    kinds.extend(hdfs::kinds());
+    let mut kinds = vec![rpc::avro_kind(), rpc::thrift_kind(), http::kind(), file_roll::kind()];
     kinds.extend([simple::logger_kind(), simple::null_kind()]);
     kinds
 }

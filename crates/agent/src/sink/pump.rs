@@ -10,15 +10,13 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender, bounded, never, select};
 use tx::{Channel, Size, Take, TakeError, Taking};
 
-use super::SinkSetup;
 use super::delivery::Report;
 use super::host::Host;
+use super::{Seat, SinkSetup};
 use crate::MAX_EVENT_BYTES;
 use crate::run::Counter;
 use crate::text::Throttle;
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(50);
-const MAX_BACKOFF: Duration = Duration::from_secs(5);
 /// A thread cannot be killed, so hung sinks are replaced only this many times over.
 const MAX_HUNG_SINKS: usize = 16;
 
@@ -55,6 +53,7 @@ impl Pump {
     pub(crate) fn start(
         name: &str,
         setup: SinkSetup,
+        seat: Seat,
         channel: Arc<dyn Channel>,
         lease_timeout: Duration,
         counters: Arc<SinkCounters>,
@@ -68,6 +67,7 @@ impl Pump {
             patience: setup.deadline.unwrap_or(lease_timeout),
             renew_every: lease_timeout / 3,
             setup,
+            seat,
             channel,
             limits,
             counters,
@@ -117,6 +117,7 @@ struct Flight {
 struct Worker {
     name: String,
     setup: SinkSetup,
+    seat: Seat,
     channel: Arc<dyn Channel>,
     limits: Size,
     patience: Duration,
@@ -139,6 +140,7 @@ impl Worker {
     fn run(mut self, mut orders: Receiver<Finish>) {
         let (ring, rung) = bounded(1);
         let waker = Waker::from(Arc::new(Ring(ring)));
+        self.seat.occupy(waker.clone());
         loop {
             let now = Instant::now();
             self.watch_deadlines(now);
@@ -186,10 +188,13 @@ impl Worker {
         if self.finish.is_some_and(|finish| !finish.drain) {
             return false;
         }
-        while self.resume_at <= now
-            && self.in_flight.len() < self.setup.max_in_flight
-            && self.has_sink()
-        {
+        // A sink that has failed is tried with one batch.
+        let max_in_flight = if self.failures > 0 { 1 } else { self.setup.max_in_flight };
+        while self.resume_at <= now && self.in_flight.len() < max_in_flight && self.has_sink() {
+            if !self.seat.may_take() {
+                self.taking = None;
+                break;
+            }
             let taking = self.taking.get_or_insert_with(|| self.channel.take_async(self.limits));
             let Poll::Ready(take) = Pin::new(taking).poll(&mut Context::from_waker(waker)) else {
                 return self.finish.is_none();
@@ -295,7 +300,8 @@ impl Worker {
         if count < take.len() {
             self.counters.write_failures.add(1);
             self.back_off();
-        } else if std::mem::take(&mut self.failures) > 0 {
+        } else if self.resume_at <= Instant::now() && std::mem::take(&mut self.failures) > 0 {
+            self.seat.report(true);
             tracing::info!("sink {}: delivers again", self.name);
         }
         if let Err(error) = take.commit_only(delivered) {
@@ -333,8 +339,13 @@ impl Worker {
     fn back_off(&mut self) {
         // Leaving the line lets the channel's other sinks have what this one returns.
         self.taking = None;
-        self.resume_at =
-            Instant::now() + (FIRST_BACKOFF * (1 << self.failures.min(10))).min(MAX_BACKOFF);
+        let now = Instant::now();
+        // Batches that were in flight together have failed together.
+        if self.resume_at > now {
+            return;
+        }
+        self.resume_at = now + self.seat.rest(self.failures);
+        self.seat.report(false);
         self.failures = self.failures.saturating_add(1);
     }
 }

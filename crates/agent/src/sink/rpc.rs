@@ -1,6 +1,9 @@
 //! Events to the next agent, over Avro or Thrift. They are delivered when it answers `OK`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -9,8 +12,8 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use flume_rpc::{CallSender, Client, ClientError, ClientOptions, ReplyReceiver};
 
 use super::{Delivery, Sink, SinkSetup};
-use crate::net::rpc::Wire;
-use crate::{Kind, Millis, Settings};
+use crate::net::rpc::{self, Wire};
+use crate::{Kind, Settings};
 
 const MAX_IN_FLIGHT: u64 = 1024;
 
@@ -24,42 +27,18 @@ struct Config {
     max_in_flight: usize,
 }
 
-fn time_out(settings: &mut Settings, key: &'static str, help: &str) -> Duration {
-    let Millis(time) = settings.key(key, help).or("20000");
-    if time < Duration::from_secs(1) {
-        settings.warn(
-            key,
-            "is under a second, so as in Flume its default applies",
-            "it is in milliseconds; give 1000 or more",
-        );
-        return Duration::from_secs(20);
-    }
-    time
-}
-
 fn configure(settings: &mut Settings, wire: fn(&mut Settings) -> Wire) -> Config {
-    let host = settings.key("hostname", "The next agent's host name or address.").required();
+    let host: String =
+        settings.key("hostname", "The next agent's host name or address.").required();
     let port = settings.key("port", "Its source's port.").required();
     let batch_size = settings.key("batch-size", "The most events in one call.").batch_size(100);
-    let mut options = ClientOptions::default();
-    options.connect_timeout = time_out(
-        settings,
-        "connect-timeout",
-        "How long connecting may take; a bare number is milliseconds.",
-    );
-    options.request_timeout = time_out(
-        settings,
-        "request-timeout",
-        "How long sending a call may take, and then its answer; likewise.",
-    );
     let reset_after = settings
         .key(
             "reset-connection-interval",
             "Reconnects after this long, to follow a load balancer. With 0, never.",
         )
         .or("0");
-    let Wire { protocol, deflate } = wire(settings);
-    (options.protocol, options.deflate) = (protocol, deflate.then_some(6));
+    let options = rpc::client_options(settings, wire, &host);
     Config { host, port, options, reset_after, batch_size, max_in_flight: 1 }
 }
 
@@ -77,19 +56,12 @@ pub(super) fn avro_kind() -> Kind<SinkSetup> {
     let summary = "Sends batches to an Avro source, Penstock's or Flume's. After any failure it connects again.";
     Kind::new("avro", summary, |settings| {
         let mut config = configure(settings, Wire::avro);
-        let level: u16 = settings.key("compression-level", "From 0 to 9, with `deflate`.").or("6");
-        match &mut config.options.deflate {
-            _ if level > 9 => settings.error("compression-level", "has a bad value", "expected 0 to 9"),
-            Some(chosen) => *chosen = level.into(),
-            None => settings.note("compression-level", "it applies only with `compression-type = deflate`"),
-        }
         let help = "How many calls may be unanswered at once, up to 1,024. Above 1, a retry can reorder events.";
         let calls = settings.key("maxInFlight", help).count(1);
         if calls > MAX_IN_FLIGHT {
             settings.error("maxInFlight", "has a bad value", format!("expected 1 to {MAX_IN_FLIGHT}"));
         }
         config.max_in_flight = calls.min(MAX_IN_FLIGHT) as usize;
-        settings.no_effect("maxIoWorkers", "A sink has one connection.");
         config.setup()
     })
     .also_named(&["org.apache.flume.sink.AvroSink"])
@@ -118,15 +90,22 @@ struct Pipeline {
     calls: CallSender,
     sent: Sender<(u32, Delivery)>,
     answers: JoinHandle<Result<(), ClientError>>,
+    has_failed: Arc<AtomicBool>,
 }
 
 impl Pipeline {
     fn start(client: Client, max_in_flight: usize) -> Result<Self, ClientError> {
         let ((calls, replies), (sent, deliveries)) = (client.split(), bounded(max_in_flight));
-        let answers = std::thread::Builder::new()
-            .name("rpc-answers".into())
-            .spawn(move || await_answers(replies, &deliveries))?;
-        Ok(Self { calls, sent, answers })
+        let has_failed = Arc::<AtomicBool>::default();
+        let flag = Arc::clone(&has_failed);
+        let answers = std::thread::Builder::new().name("rpc-answers".into()).spawn(move || {
+            let outcome = await_answers(replies, &deliveries);
+            flag.store(true, Relaxed);
+            // Left in the queue, these would wait for the next call, which may wait for them.
+            deliveries.iter().for_each(drop);
+            outcome
+        })?;
+        Ok(Self { calls, sent, answers, has_failed })
     }
 
     /// Waits for the calls in flight, and gives the first failure.
@@ -171,7 +150,7 @@ impl RpcSink {
     fn call(&mut self, delivery: Delivery) -> Result<(), ClientError> {
         let Config { reset_after, max_in_flight, .. } = self.config;
         let is_over = |(connection, made): &(Connection, Instant)| {
-            matches!(connection, Connection::Pipelined(pipeline) if pipeline.answers.is_finished())
+            matches!(connection, Connection::Pipelined(pipeline) if pipeline.has_failed.load(Relaxed))
                 || (!reset_after.is_zero() && made.elapsed() >= reset_after)
         };
         if self.connection.as_ref().is_some_and(is_over) {
@@ -183,7 +162,7 @@ impl RpcSink {
             }
             Some((Connection::Pipelined(pipeline), _)) => {
                 let serial = pipeline.calls.send(delivery.batches())?;
-                // If the other thread has just ended, the delivery is dropped here, and retried.
+                // If the connection has just failed, the other thread drops it, so it is retried.
                 let _ = pipeline.sent.send((serial, delivery));
                 Ok(())
             }

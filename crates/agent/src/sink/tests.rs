@@ -33,8 +33,15 @@ fn rig(lease_timeout: Duration, inspect: fn(&Delivery), tune: fn(SinkSetup) -> S
     channel.put(["a", "b", "c", "d", "e", "f"].into_iter().collect(), PATIENCE).unwrap();
     let (sender, deliveries) = unbounded();
     let setup = tune(SinkSetup::new(move || Ok(Remote(sender.clone(), inspect))).batch_size(3));
-    let pump =
-        Pump::start("k", setup, Arc::clone(&channel), lease_timeout, Arc::default()).unwrap();
+    let pump = Pump::start(
+        "k",
+        setup,
+        Seat::default(),
+        Arc::clone(&channel),
+        lease_timeout,
+        Arc::default(),
+    )
+    .unwrap();
     Rig { channel, deliveries, pump }
 }
 

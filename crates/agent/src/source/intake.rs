@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tx::{Batch, Channel, FanOut, FillLimit, PutError, Receipt, Size};
 
+use super::Clients;
+use crate::MAX_EVENT_BYTES;
 use crate::figures::Figures;
-use crate::net::{Address, Budget, Held, Listener};
+use crate::net::{Budget, Held};
+use crate::route::{Leg, Route};
 use crate::run::Counter;
 use crate::text::Throttle;
 
@@ -20,24 +21,20 @@ pub(crate) struct Outlet {
     pub channel: Arc<dyn Channel>,
     pub keep_alive: Duration,
     pub replay_limit: FillLimit,
+    /// Whether some event may require it.
     pub required: bool,
 }
 
 /// Who a batch comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Call {
+    /// A batch that a client has formed, and that is one transaction.
     Batch,
     /// An RPC call that appends one event.
     Single,
+    /// A batch that the source has formed, and that may be split.
+    Own,
     Replayable,
-}
-
-/// The limits that all sources share.
-#[derive(Clone, Debug)]
-pub(crate) struct Clients {
-    pub max_connections: usize,
-    pub connections: Arc<Semaphore>,
-    pub budget: Budget,
 }
 
 #[derive(Debug, Default)]
@@ -53,6 +50,9 @@ pub(crate) struct SourceCounters {
     pub refusals: Counter,
     pub failures: Counter,
     pub optional_misses: Counter,
+    pub filtered: Counter,
+    pub unrouted: Counter,
+    pub interceptor_failures: Counter,
     pub figures: Figures,
 }
 
@@ -63,12 +63,14 @@ pub struct Intake(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     name: String,
+    route: Arc<Route>,
     outlets: Vec<Outlet>,
     clients: Clients,
     stop: CancellationToken,
     counters: SourceCounters,
     channel_trouble: Throttle,
     input_trouble: Throttle,
+    route_trouble: Throttle,
 }
 
 /// A channel did not take a batch, or failed to store it.
@@ -112,13 +114,16 @@ pub struct Accepted {
 impl Intake {
     pub(crate) fn new(
         name: &str,
+        route: Arc<Route>,
         outlets: Vec<Outlet>,
         clients: Clients,
         stop: CancellationToken,
     ) -> Self {
-        let (counters, channel_trouble, input_trouble) = Default::default();
+        let (counters, channel_trouble, input_trouble, route_trouble) = Default::default();
         Self(Arc::new(Inner {
             name: name.to_owned(),
+            route,
+            route_trouble,
             outlets,
             clients,
             stop,
@@ -145,7 +150,9 @@ impl Intake {
 
     /// The most events in a batch that a client has formed, and that cannot be split.
     pub(crate) fn max_client_events(&self) -> usize {
-        let required = self.0.outlets.iter().filter(|outlet| outlet.required);
+        // Routing may leave each channel few enough.
+        let required =
+            self.0.outlets.iter().filter(|outlet| outlet.required && self.0.route.is_direct());
         required.map(|outlet| outlet.channel.max_batch().events).min().unwrap_or(usize::MAX)
     }
 
@@ -160,19 +167,20 @@ impl Intake {
     /// # Errors
     /// If a required channel has no room in time, or can never take the batch.
     pub async fn offer(&self, batch: Batch) -> Result<Accepted, Refusal> {
-        self.fan_out(batch, Call::Batch, self.keep_alive()).await
+        self.store(batch, Call::Batch).await
     }
 
     pub(crate) async fn offer_single(&self, batch: Batch) -> Result<Accepted, Refusal> {
-        self.fan_out(batch, Call::Single, self.keep_alive()).await
+        self.store(batch, Call::Single).await
     }
 
     /// Puts a batch, waiting for room until the agent stops. For input that can be left unread.
+    /// A batch that is too large for a channel is put in pieces.
     ///
     /// # Errors
     /// As [`offer`](Self::offer).
     pub async fn put(&self, batch: Batch) -> Result<Accepted, Refusal> {
-        self.fan_out(batch, Call::Batch, self.until_stopped("is full")).await
+        self.store(batch, Call::Own).await
     }
 
     /// As [`put`](Self::put), for a source that can replay. It also waits while the batch would
@@ -181,7 +189,7 @@ impl Intake {
     /// # Errors
     /// As [`offer`](Self::offer).
     pub async fn put_replayable(&self, batch: Batch) -> Result<Accepted, Refusal> {
-        self.fan_out(batch, Call::Replayable, self.until_stopped("is at its replayFillLimit")).await
+        self.store(batch, Call::Replayable).await
     }
 
     async fn until_stopped(&self, why: &str) {
@@ -209,18 +217,41 @@ impl Intake {
         let _ = tokio::time::timeout(keep_alive, stopped).await;
     }
 
-    async fn fan_out(
-        &self,
-        batch: Batch,
-        call: Call,
-        give_up: impl Future<Output = ()>,
-    ) -> Result<Accepted, Refusal> {
-        let Inner { name, outlets, counters, .. } = &*self.0;
+    async fn store(&self, batch: Batch, call: Call) -> Result<Accepted, Refusal> {
+        let (counters, limit) = (self.counters(), self.max_batch());
         let (events, single) = (batch.len() as u64, call == Call::Single);
         counters.events_received.add(events);
         counters.calls_received[usize::from(single)].add(1);
+        let (mut rest, mut receipts) = (self.intercept(batch, limit), Vec::new());
+        while !rest.is_empty() {
+            let may_split =
+                matches!(call, Call::Own | Call::Replayable) && !rest.size().fits(limit);
+            let piece = may_split.then(|| rest.split_to(limit)).filter(|piece| !piece.is_empty());
+            let piece = piece.unwrap_or_else(|| std::mem::take(&mut rest));
+            receipts.extend(self.fan_out(&piece, call).await?);
+        }
+        Ok(Accepted { intake: self.clone(), events, single, receipts })
+    }
+
+    fn intercept(&self, batch: Batch, limit: Size) -> Batch {
+        let Inner { name, route, counters, route_trouble, .. } = &*self.0;
+        let is_long_work = batch.size().bytes > INTERCEPT_IN_PLACE_BYTES && !route.is_direct();
+        let work = || route.intercept(batch, limit.bytes.min(MAX_EVENT_BYTES as u64) as usize);
+        let outcome = if is_long_work { tokio::task::block_in_place(work) } else { work() };
+        counters.filtered.add(outcome.discarded);
+        counters.interceptor_failures.add(outcome.failed);
+        if let Some(reason) = outcome.failure {
+            route_trouble.warn(format_args!("source {name}: an interceptor failed: {reason}"));
+        }
+        outcome.batch
+    }
+
+    async fn fan_out(&self, batch: &Batch, call: Call) -> Result<Vec<(usize, Receipt)>, Refusal> {
+        let Inner { name, route, outlets, counters, .. } = &*self.0;
+        let (legs, unrouted) = route.selector.select(batch);
         let mut fan_out = FanOut::default();
-        for Outlet { channel, required, replay_limit, .. } in outlets {
+        for Leg { channel, batch, required } in &legs {
+            let Outlet { channel, replay_limit, .. } = &outlets[*channel];
             if call == Call::Replayable {
                 fan_out.within(*replay_limit);
             }
@@ -229,18 +260,30 @@ impl Intake {
                 false => fan_out.optional(&**channel, batch.clone()),
             }
         }
-        let put = fan_out
-            .put_async(give_up)
-            .await
-            .map_err(|refused| self.refuse(refused.channel, refused.error))?;
-        for (outlet, error) in put.missed {
-            counters.optional_misses.add(events);
-            let channel = &outlets[outlet].name;
+        let give_up = async {
+            match call {
+                Call::Batch | Call::Single => self.keep_alive().await,
+                Call::Own => self.until_stopped("is full").await,
+                Call::Replayable => self.until_stopped("is at its replayFillLimit").await,
+            }
+        };
+        let put = fan_out.put_async(give_up).await;
+        let put =
+            put.map_err(|refused| self.refuse(legs[refused.channel].channel, refused.error))?;
+        for (leg, error) in put.missed {
+            let (channel, events) = (&outlets[legs[leg].channel].name, legs[leg].batch.len());
+            counters.optional_misses.add(events as u64);
             self.0.channel_trouble.warn(format_args!(
                 "source {name}: optional channel {channel} missed {events} events: {error}"
             ));
         }
-        Ok(Accepted { intake: self.clone(), events, single, receipts: put.required })
+        if unrouted > 0 {
+            counters.unrouted.add(unrouted);
+            self.0.route_trouble.warn(format_args!(
+                "source {name}: dropped {unrouted} events that no mapping matches (selector.default)"
+            ));
+        }
+        Ok(put.required.into_iter().map(|(leg, receipt)| (legs[leg].channel, receipt)).collect())
     }
 
     fn refuse(&self, outlet: usize, error: PutError) -> Refusal {
@@ -253,7 +296,16 @@ impl Intake {
     /// Counts and logs input that was refused before it became a batch.
     pub fn report_bad_input(&self, problem: impl std::fmt::Display) {
         self.0.counters.bad_inputs.add(1);
+        self.warn(problem);
+    }
+
+    /// Logs a problem, unless another was logged just now.
+    pub(crate) fn warn(&self, problem: impl std::fmt::Display) {
         self.0.input_trouble.warn(format_args!("source {}: {problem}", self.name()));
+    }
+
+    pub(crate) fn clients(&self) -> &Clients {
+        &self.0.clients
     }
 
     pub(crate) fn counters(&self) -> &SourceCounters {
@@ -282,36 +334,10 @@ impl Intake {
     pub(crate) fn stop_token(&self) -> &CancellationToken {
         &self.0.stop
     }
-
-    /// Binds an address, and returns the work of serving it within the agent's limits.
-    /// `refusal` words the reply to a connection too many.
-    pub(crate) fn listen<F: Future<Output = ()> + Send + 'static>(
-        &self,
-        address: &Address,
-        refusal: fn(&str) -> String,
-        serve: impl Fn(TcpStream, Self) -> F + Send + 'static,
-    ) -> anyhow::Result<super::Running> {
-        let listener = Listener::bind(format!("source {}", self.name()), address)?;
-        let Clients { max_connections, connections, .. } = self.0.clients.clone();
-        let refusal = refusal(&format!(
-            "the agent is at its limit of {max_connections} connections (maxConnections)"
-        ));
-        let intake = self.clone();
-        let serving = listener.serve(connections, refusal, self.0.stop.clone(), move |stream| {
-            intake.counters().connections_opened.add(1);
-            let (connection, intake) = (serve(stream, intake.clone()), intake.clone());
-            async move {
-                connection.await;
-                intake.counters().connections_closed.add(1);
-            }
-        });
-        Ok(Box::pin(async {
-            serving.await;
-            Ok(())
-        }))
-    }
 }
 
+/// A larger batch is intercepted off the threads that serve connections.
+const INTERCEPT_IN_PLACE_BYTES: u64 = 256 << 10;
 /// Once the agent is stopping, a batch waits no longer than this for room.
 const WAIT_AT_STOP: Duration = Duration::from_secs(3);
 /// A wait for room is logged after this long.

@@ -1,18 +1,21 @@
 //! Sources: where events enter.
 
-mod files;
+mod door;
 mod generate;
 mod http;
 mod intake;
-mod json;
 mod lines;
 mod netcat;
+mod netcat_udp;
+mod one_way;
 mod rpc;
+mod udp;
 
 use std::pin::Pin;
 
+pub(crate) use door::Clients;
+pub(crate) use intake::Outlet;
 pub use intake::{Accepted, Intake, Refusal};
-pub(crate) use intake::{Clients, Outlet};
 
 use crate::Kind;
 
@@ -33,7 +36,13 @@ pub trait Source: Send + Sync {
 }
 
 pub(crate) fn kinds() -> Vec<Kind<Box<dyn Source>>> {
-    let network = vec![rpc::avro_kind(), rpc::thrift_kind(), netcat::kind(), http::kind()];
+    let network = vec![
+        rpc::avro_kind(),
+        rpc::thrift_kind(),
+        http::kind(),
+        netcat::kind(),
+        netcat_udp::kind(),
+    ];
     let generators = vec![generate::sequence_kind(), generate::stress_kind()];
-    [network, files::kinds(), generators].into_iter().flatten().collect()
+    [network, generators].into_iter().flatten().collect()
 }

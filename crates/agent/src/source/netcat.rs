@@ -12,11 +12,12 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::mpsc;
 
+use super::door::Door;
 use super::lines::Lines;
 use super::{Intake, Refusal, Running, Source};
 use crate::Kind;
 use crate::charset::Charset;
-use crate::net::{Address, Held, close_gently};
+use crate::net::{Held, close_gently};
 
 /// A read grows from the first size to the second while it comes back full.
 const READ_BYTES: [usize; 2] = [16 << 10, 256 << 10];
@@ -27,7 +28,7 @@ const REPLY_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Debug)]
 struct Netcat {
-    address: Address,
+    door: Door,
     max_chars: usize,
     acknowledge: bool,
     charset: Charset,
@@ -38,8 +39,9 @@ pub(super) fn kind() -> Kind<Box<dyn Source>> {
         when the client closes. Each line is answered `OK` or `FAILED: <reason>`, in order. While a channel is full, \
         the socket is not read.";
     Kind::new("netcat", summary, |settings| {
+        crate::net::tls::refuse(settings);
         Box::new(Netcat {
-            address: Address::configure(settings, None),
+            door: Door::configure(settings, None),
             max_chars: settings
                 .key("max-line-length", "The most characters in a line, its LF included. A longer line, or one over 16 MiB, is answered `FAILED` and ends the connection.")
                 .count(512)
@@ -57,9 +59,7 @@ pub(super) fn kind() -> Kind<Box<dyn Source>> {
 impl Source for Netcat {
     fn start(&self, intake: Intake) -> anyhow::Result<Running> {
         let netcat = self.clone();
-        intake.listen(&self.address, failed, move |stream, intake| {
-            netcat.clone().serve(stream, intake)
-        })
+        self.door.open(&intake, failed, move |stream, intake| netcat.clone().serve(stream, intake))
     }
 }
 

@@ -88,7 +88,14 @@ fn every_problem_is_listed_at_once_with_its_line_and_a_suggestion() {
 #[case("a.channels.c.dataDirs = ~/data", "`~` is not expanded")]
 #[case("a.channels.c.dataDirs = C:\\users", "four hex digits")]
 #[case("a.channels.c.encryption.activeKey = k", "cannot encrypt")]
-#[case("a.sources.json.ssl = true", "no TLS")]
+#[case("a.sources.lines.ssl = true", "no TLS")]
+#[case("a.sources.json.enableSSL = true", "`a.sources.json.keystore` is required")]
+#[case("a.sources.lines.type = thrift\na.sources.lines.kerberos = true", "no Kerberos")]
+#[case(
+    "a.sources.json.ipFilter = true\na.sources.json.ipFilterRules = deny:ip:10.0.0.0/8",
+    "not `deny:ip:10.0.0.0/8`"
+)]
+#[case("a.sinkgroups = g\na.sinkgroups.g.sinks = k", "`k` is not one of the agent's sinks")]
 #[case("a.sources.json.type = jms", "no source of Flume's type `jms`")]
 #[case("a.sinks = k\na.sinks.k.channel = c\na.sinks.k.type = hbase2", "HBase's REST gateway")]
 #[case(
@@ -97,7 +104,7 @@ fn every_problem_is_listed_at_once_with_its_line_and_a_suggestion() {
 )]
 #[case("a.sources.json.port = 4000\na.sources.lines.port = 4000", "also the port of source lines")]
 #[case("a.channels.c.dataDirs = a.conf", "which is a file")]
-#[case("a.sources.lines.interceptors = i", "no interceptors")]
+#[case("a.sources.lines.interceptors = i", "`a.sources.lines.interceptors.i.type` is required")]
 #[case("a.sources.lines.selector.optional = d", "not one of this source's channels")]
 #[case(
     "a.channels = c d\na.channels.d.type = hybrid\na.channels.d.dataDirs = data",
@@ -110,6 +117,8 @@ fn a_bad_value_is_an_error(#[case] changes: &str, #[case] expected: &str) {
 }
 
 #[rstest]
+#[case("a.sources.json.keystore = k.jks", "the connection is not encrypted")]
+#[case("a.sources.json.selector.mapping.x = c", "needs `selector.type = multiplexing`")]
 #[case("a.channels.c.colour = red", "unknown key `a.channels.c.colour`")]
 #[case("b.channels.c.capacity = 5", "belongs to no agent")]
 #[case("a.channels.d.type = memory", "`d` is not listed in `a.channels`")]
@@ -137,7 +146,7 @@ fn a_warning_fails_only_a_strict_check(#[case] changes: &str, #[case] expected: 
 
 #[test]
 fn a_secret_is_never_shown() {
-    let checked = Site::new("a.sources.json.keystore-password = hunter2").run("check -f a.conf");
+    let checked = Site::new("a.sources.lines.keystore-password = hunter2").run("check -f a.conf");
     assert_has(&checked.out, &["keystore-password = ***"]);
     assert!(!checked.out.contains("hunter2"));
 }
@@ -208,4 +217,36 @@ fn a_start_script_for_flume_is_understood() {
     );
     assert!(!started.err.contains("hunter2"));
     assert_has(&site.run("version").out, &[env!("CARGO_PKG_VERSION")]);
+}
+
+#[test]
+fn a_dry_run_starts_nothing_and_javas_spellings_of_flags_work() {
+    let site = Site::new("");
+    let dry = site.run("node -name a -conf-file a.conf -property flume.monitoring.type=http -d");
+    assert_has(&dry.out, &["lines, json -> c"]);
+    assert!(dry.status == 0 && dry.err.is_empty() && !site.path("data").exists());
+    assert_has(&site.run("agent -n a -z zk:2181").err, &["--zkConnString is not supported"]);
+}
+
+#[test]
+fn a_configuration_can_be_fetched() {
+    let web =
+        crate::web::Web::start(|_| (200, "b.channels = m\nb.channels.m.type = memory".into()));
+    let dry = Site::new("").run(&format!("agent -d -n b -u {} -user me -pwd secret", web.url));
+    assert_has(&dry.out, &["agent b"]);
+    assert_has(&web.requests()[0].head, &["GET /in?k=v ", "Basic bWU6c2VjcmV0"]);
+}
+
+#[test]
+fn the_examples_in_the_docs_pass_a_strict_check() {
+    let site = crate::tls::certificates();
+    let examples = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/examples"));
+    let examples: Vec<_> = examples.unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(examples.len() >= 3);
+    for example in examples {
+        let text = std::fs::read_to_string(example).unwrap();
+        site.write("a.conf", text.replace("/etc/penstock/", "").replace("/var/lib/penstock/", ""));
+        let checked = site.run("check --strict -f a.conf");
+        assert_has(&checked.out, &["errors: 0, warnings: 0, notes: 0"]);
+    }
 }

@@ -112,3 +112,48 @@ fn a_request_that_waits_for_room_is_answered_at_a_stop() {
         assert_eq!(waiting.join().unwrap(), 503);
     });
 }
+
+fn gzip(plain: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(plain).and_then(|()| encoder.finish()).expect("a Vec takes every write")
+}
+
+#[test]
+fn json_lines_keep_every_member_and_may_be_gzipped() {
+    let site = Site::new("");
+    let agent = site.start();
+    let post = |body: &[u8]| {
+        let headers = "content-type: application/x-ndjson\r\ncontent-encoding: gzip\r\n";
+        agent.request("json", "POST /", headers, body)
+    };
+    let records = [r#"{"body": "x", "level": 3}"#, r#"{"body": {"a": 1}}"#, "[1, 2]"];
+    let lines =
+        format!("{{\"headers\": {{\"h\": \"v\"}}, \"body\": \"b\"}}\r\n\n{}", records.join("\n"));
+    assert_eq!(post(&gzip(lines.as_bytes())).0, 200);
+    assert_eq!(site.events("c")[0], serde_json::json!({"headers": {"h": "v"}, "body": "b"}));
+    assert_eq!(site.bodies("c")[1..], records);
+
+    assert_has(&post(&gzip(b"{}\n{\"a\": \n")).1, &["line 2"]);
+    assert_has(&post(&gzip(&[b'['; 100_000])).1, &["levels of nesting"]);
+    assert_eq!(post(&gzip(lines.as_bytes())[..30]).0, 400);
+    assert_eq!(post(&gzip(&[b' '; 1 << 20]).repeat(1000)).0, 413);
+    assert_eq!(site.bodies("c").len(), 4);
+}
+
+#[rstest::rstest]
+#[case("org.apache.flume.sink.solr.morphline.BlobHandler", serde_json::json!({"a": "1 é", "b": "", "Content-Type": "a/B"}))]
+#[case("org.apache.flume.source.http.BLOBHandler", serde_json::json!({"a": "1 é", "b": ""}))]
+fn a_blob_is_one_event_and_is_never_cut(#[case] handler: &str, #[case] headers: serde_json::Value) {
+    let keys =
+        format!("handler = {handler}; handler.maxBlobLength = 4; handler.mandatoryParameters = a");
+    let site = Site::new(&under("a.sources.json", &keys));
+    let agent = site.start();
+    let post = |query, body: &[u8]| {
+        agent.request("json", &format!("POST /?{query}"), "content-type: a/B\r\n", body).0
+    };
+    assert_eq!(
+        [post("a=1+%C3%A9&a=2&b", b"\0\n\xff"), post("b=1", b""), post("a=1", b"12345")],
+        [200, 400, 413]
+    );
+    assert_eq!(site.events("c"), [serde_json::json!({"headers": headers, "bodyBase64": "AAr/"})]);
+}

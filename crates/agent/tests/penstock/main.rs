@@ -1,16 +1,19 @@
 //! The `penstock` binary, used as its users use it.
 
-mod at_rest;
+mod avro_client;
 mod check;
-mod files;
-mod hdfs;
+mod clients;
+mod groups;
 mod http;
-mod import;
-#[cfg(feature = "kafka")]
-mod kafka;
+mod http_sink;
 mod lifecycle;
 mod netcat;
+mod routing;
 mod rpc;
+mod serializers;
 mod substitution;
 mod support;
+mod tls;
 mod tools;
+mod udp;
+mod web;

@@ -55,6 +55,12 @@ pub(crate) fn assert_has(text: &str, parts: &[&str]) {
     }
 }
 
+/// Lines of a configuration, from keys with `;` or line ends between them.
+pub(crate) fn under(prefix: &str, keys: &str) -> String {
+    let keys = keys.split([';', '\n']).map(str::trim).filter(|key| !key.is_empty());
+    keys.map(|key| format!("{prefix}.{key}\n")).collect()
+}
+
 pub(crate) fn numbered(numbers: std::ops::Range<u32>) -> String {
     numbers.map(|number| format!("line {number:0200}\n")).collect()
 }
@@ -112,6 +118,18 @@ impl Site {
 
     pub(crate) fn output(&self) -> Vec<u8> {
         self.files("out/logs").into_iter().flat_map(|(_, content)| content).collect()
+    }
+
+    /// What waits in a channel on disk.
+    pub(crate) fn events(&self, channel: &str) -> Vec<Value> {
+        let dump = self.run(&format!("channel dump -f a.conf --channel {channel}"));
+        assert_eq!(dump.status, 0, "{}", dump.err);
+        dump.out.lines().map(|line| serde_json::from_str(line).expect("it is JSON")).collect()
+    }
+
+    pub(crate) fn bodies(&self, channel: &str) -> Vec<String> {
+        let body = |event: &Value| event["body"].as_str().expect("it is text").to_owned();
+        self.events(channel).iter().map(body).collect()
     }
 
     fn command(&self, prelude: &str, arguments: &str) -> Command {
@@ -195,6 +213,16 @@ impl Agent {
             .and_then(|(_, rest)| rest.lines().next())
             .expect("it listens")
             .to_owned()
+    }
+
+    pub(crate) fn port(&self, owner: &str) -> String {
+        self.address(owner).rsplit(':').take(1).collect()
+    }
+
+    pub(crate) fn resident_bytes(&self) -> u64 {
+        let figures = std::fs::read_to_string(format!("/proc/{}/statm", self.child.id()));
+        let pages = figures.ok().and_then(|text| text.split(' ').nth(1)?.parse::<u64>().ok());
+        pages.expect("it is running") * 4096
     }
 
     pub(crate) fn connect(&self, owner: &str) -> TcpStream {

@@ -31,6 +31,8 @@ pub(crate) struct Contract {
     /// For a sink whose commits cannot be watched: how many of the events last delivered it may
     /// have held at a crash.
     pub sink_holds: usize,
+    /// Events cross connections that may fail after delivering, so any may be repeated.
+    pub hops_repeat: bool,
 }
 
 /// How a process ended.

@@ -168,7 +168,7 @@ impl Ledger {
         put.proved_durable |= !self.contract.delivers_early;
         put.proved_durable |= put.life < self.stops.len() && self.exposed_since.is_none();
         self.held.insert(id);
-        if !allowed {
+        if !allowed && !self.contract.hops_repeat {
             self.fail(Check::Repeats, format!("event {id} was repeated for no allowed reason"));
         } else if reordered && !self.contract.unordered {
             self.fail(Check::Order, format!("event {id} came after a later one"));

@@ -85,6 +85,7 @@ impl Kind {
         };
         let commits = Some(options.file.ack_sync_interval);
         Contract {
+            hops_repeat: false,
             in_memory,
             unsynced_puts,
             unsynced_commits: commits.filter(|time| !time.is_zero() && self != Self::Memory),

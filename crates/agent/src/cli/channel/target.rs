@@ -65,7 +65,7 @@ impl Target {
     }
 
     fn by_configuration(&self, registry: &Registry) -> anyhow::Result<FileOptions> {
-        let document = Document::read(&self.files)?;
+        let document = Document::read_files(&self.files)?.only_channels();
         let mut checked =
             Checked::new(&document, check::only_agent(&document, self.name.as_deref())?, registry);
         checked.diagnostics.retain(|diagnostic| diagnostic.severity == Severity::Error);

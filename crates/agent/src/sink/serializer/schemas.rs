@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read};
 use std::sync::Arc;
-use std::time::Duration;
 
 use tx::Event;
 
 use super::shape::Shape;
 use super::{Keys, Unfit};
-use crate::Settings;
+use crate::net::http_client::{Client, Endpoint};
+use crate::{Settings, Value};
 
 const URL_HEADER: &str = "flume.avro.schema.url";
 const LITERAL_HEADER: &str = "flume.avro.schema.literal";
@@ -17,7 +17,6 @@ const MAX_SCHEMA_BYTES: u64 = 4 << 20;
 /// The cache starts afresh when its texts pass this size.
 const MAX_CACHED_BYTES: usize = 16 << 20;
 const QUOTED_CHARS: usize = 200;
-const FETCH_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug)]
 pub(in crate::sink) struct Schema {
@@ -152,7 +151,7 @@ fn load(url: &str) -> io::Result<Schema> {
             }
             Box::new(std::fs::File::open(path)?)
         }
-        Some("http" | "https") => Box::new(download(url)?),
+        Some("http" | "https") => Box::new(io::Cursor::new(download(url)?)),
         _ => return Err(invalid("its scheme cannot be read")),
     };
     let mut text = String::new();
@@ -162,25 +161,13 @@ fn load(url: &str) -> io::Result<Schema> {
     Schema::parse(text)
 }
 
-fn download(url: &str) -> io::Result<impl Read + use<>> {
-    let roots = rustls_native_certs::load_native_certs().certs;
-    let roots = roots.iter().map(|der| ureq::tls::Certificate::from_der(der).to_owned());
-    let tls = ureq::tls::TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
-        .root_certs(roots.into());
-    // A redirect could lead outside the allowed addresses.
-    let config = ureq::Agent::config_builder()
-        .timeout_global(Some(FETCH_TIMEOUT))
-        .max_redirects(0)
-        .http_status_as_error(false)
-        .tls_config(tls.build());
-    let response = config.build().new_agent().get(url).call().map_err(|error| match error {
-        ureq::Error::Http(_) | ureq::Error::BadUri(_) => invalid("it is not a valid address"),
-        error => error.into_io(),
-    })?;
-    let answer = format!("the server answered {}", response.status());
-    match response.status().as_u16() {
-        200 => Ok(response.into_body().into_reader()),
+fn download(url: &str) -> io::Result<Vec<u8>> {
+    let endpoint = Endpoint::parse(url).map_err(|_| invalid("it is not a valid address"))?;
+    let (status, body) = Client::fetch(endpoint, Default::default(), MAX_SCHEMA_BYTES as usize)
+        .map_err(|error| io::Error::other(format!("{error:#}")))?;
+    let answer = format!("the server answered {status}");
+    match status.as_u16() {
+        200 => Ok(body),
         404 | 410 => Err(io::Error::new(ErrorKind::NotFound, answer)),
         _ => Err(io::Error::other(answer)),
     }

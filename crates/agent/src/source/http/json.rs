@@ -22,47 +22,100 @@ pub(super) enum Problem {
 
 type Headers<'a> = Vec<(Cow<'a, str>, Cow<'a, str>)>;
 
-/// Reads an array of objects with `headers` and `body`. `encode` turns a body into bytes.
-pub(super) fn parse(
-    text: &str,
+/// Turns a body into bytes.
+type Encode = fn(&str) -> Cow<'_, [u8]>;
+
+struct Events {
+    batch: BatchBuilder,
+    count: usize,
     max_events: usize,
-    encode: fn(&str) -> Cow<'_, [u8]>,
-) -> Result<Batch, Problem> {
-    let mut parser = Parser { text, at: 0 };
-    let mut batch = BatchBuilder::with_capacity(text.len());
-    let mut headers = Headers::new();
-    let mut events = 0;
-    parser.expect(b'[', "an array of events")?;
-    parser.items(b']', |parser| {
-        let body = parser.event(&mut headers)?;
-        let body = encode(&body);
-        events += 1;
+    encode: Encode,
+}
+
+impl Events {
+    fn new(text: &str, max_events: usize, encode: Encode) -> Self {
+        Self { batch: BatchBuilder::with_capacity(text.len()), count: 0, max_events, encode }
+    }
+
+    fn push(&mut self, headers: &mut Headers<'_>, body: &str) -> Result<(), Problem> {
+        let body = (self.encode)(body);
+        self.count += 1;
         let bytes = body.len()
             + headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
         if bytes > MAX_EVENT_BYTES {
-            let problem = format!(
-                "event {events} has {bytes} bytes, over the limit of {MAX_EVENT_BYTES} for an event"
-            );
-            return Err(Problem::TooLarge(problem));
+            let count = self.count;
+            return Err(Problem::TooLarge(format!(
+                "event {count} has {bytes} bytes, over the limit of {MAX_EVENT_BYTES} for an event"
+            )));
         }
         // Past the limit they are only counted, for the message.
-        if events <= max_events {
-            batch.push(headers.drain(..), &body);
+        if self.count <= self.max_events {
+            self.batch.push(headers.drain(..), &body);
         }
         Ok(())
-    })?;
-    match parser.peek() {
-        Some(_) => Err(parser.expected("nothing after the array")),
-        None if events > max_events => Err(Problem::TooLarge(format!(
-            "a batch of {events} events exceeds the limit of {max_events} (transactionCapacity)"
-        ))),
-        None => Ok(batch.finish()),
+    }
+
+    fn finish(self) -> Result<Batch, Problem> {
+        let Self { batch, count, max_events, .. } = self;
+        if count > max_events {
+            return Err(Problem::TooLarge(format!(
+                "a batch of {count} events exceeds the limit of {max_events} (transactionCapacity)"
+            )));
+        }
+        Ok(batch.finish())
     }
 }
 
+/// Reads an array of objects with `headers` and `body`.
+pub(super) fn parse(text: &str, max_events: usize, encode: Encode) -> Result<Batch, Problem> {
+    let mut parser = Parser { text, at: 0, saw_other_member: false };
+    let (mut events, mut headers) = (Events::new(text, max_events, encode), Headers::new());
+    parser.expect(b'[', "an array of events")?;
+    parser.items(b']', |parser| {
+        let body = parser.event(&mut headers)?;
+        events.push(&mut headers, &body)
+    })?;
+    match parser.peek() {
+        Some(_) => Err(parser.expected("nothing after the array")),
+        None => events.finish(),
+    }
+}
+
+/// Reads one value a line. An object with only `headers` and `body` is an event. Any other value
+/// is a body as it stands, so that no member of a record is lost.
+pub(super) fn parse_lines(text: &str, max_events: usize, encode: Encode) -> Result<Batch, Problem> {
+    let (mut events, mut headers) = (Events::new(text, max_events, encode), Headers::new());
+    let mut start = 0;
+    for line in text.split_inclusive('\n') {
+        let (at, line) = (start, {
+            start += line.len();
+            line.trim_end_matches(['\r', '\n'])
+        });
+        if line.trim().is_empty() {
+            continue;
+        }
+        // Earlier lines stay in view, for the place of an error.
+        let mut parser = Parser { text: &text[..at + line.len()], at, saw_other_member: false };
+        let mut value = parser.clone();
+        value.skip(0)?;
+        if value.peek().is_some() {
+            return Err(value.expected("one value on a line"));
+        }
+        // Placing an error takes a pass over the text, and this one is not reported.
+        (parser.text, parser.at) = (line, 0);
+        match parser.event(&mut headers) {
+            Ok(body) if !parser.saw_other_member => events.push(&mut headers, &body)?,
+            _ => events.push(&mut Headers::new(), line)?,
+        }
+    }
+    events.finish()
+}
+
+#[derive(Clone)]
 struct Parser<'a> {
     text: &'a str,
     at: usize,
+    saw_other_member: bool,
 }
 
 impl<'a> Parser<'a> {
@@ -146,7 +199,10 @@ impl<'a> Parser<'a> {
                 None => Ok(()),
                 Some(_) => Err(parser.expected("an object of headers")),
             },
-            _ => parser.skip(0),
+            _ => {
+                parser.saw_other_member = true;
+                parser.skip(0)
+            }
         })?;
         Ok(body.unwrap_or_default())
     }

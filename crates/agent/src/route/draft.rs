@@ -1,0 +1,79 @@
+//! What an interceptor is, and what it works on.
+
+use std::borrow::Cow;
+
+use tx::{Event, Size};
+
+/// Changes or filters a source's events before they are stored. All of the source's connections
+/// share it, and it should not block.
+pub trait Interceptor: Send + Sync {
+    /// Works on one event. The event may borrow from the interceptor, which saves copies.
+    ///
+    /// # Errors
+    /// If it cannot do its work. The event goes on as it then is, with the reason in its
+    /// `interceptor.error` header, and is counted.
+    fn intercept<'a>(&'a self, event: &mut Draft<'a>) -> anyhow::Result<Verdict>;
+}
+
+/// What becomes of an intercepted event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// It goes on.
+    Keep,
+    /// It is counted and dropped, and its sender is told that it was accepted.
+    Discard,
+}
+
+/// An event that can still be changed.
+#[derive(Clone, Debug, Default)]
+pub struct Draft<'a> {
+    headers: Vec<(Cow<'a, str>, Cow<'a, str>)>,
+    body: Cow<'a, [u8]>,
+}
+
+impl<'a> Draft<'a> {
+    pub(super) fn load(&mut self, event: Event<'a>) {
+        self.headers.clear();
+        self.headers.extend(event.headers().map(|(name, value)| (name.into(), value.into())));
+        self.body = event.body().into();
+    }
+
+    /// At least its size in a batch.
+    pub(super) fn encoded_bytes(&self) -> usize {
+        let headers: usize =
+            self.headers().map(|(name, value)| name.len() + value.len() + 12).sum();
+        headers + self.body.len() + Size::EVENT_OVERHEAD as usize
+    }
+
+    /// The body.
+    pub fn body(&self) -> &[u8] {
+        &self.body
+    }
+
+    /// Replaces the body.
+    pub fn set_body(&mut self, body: impl Into<Cow<'a, [u8]>>) {
+        self.body = body.into();
+    }
+
+    /// The headers' names and values.
+    pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.headers.iter().map(|(name, value)| (&**name, &**value))
+    }
+
+    /// The value of the last header with this name.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().rfind(|(own, _)| own == name).map(|(_, value)| &**value)
+    }
+
+    /// Adds a header, in place of any with its name.
+    pub fn set_header(&mut self, name: impl Into<Cow<'a, str>>, value: impl Into<Cow<'a, str>>) {
+        let name = name.into();
+        self.headers.retain(|(own, _)| *own != name);
+        self.headers.push((name, value.into()));
+    }
+
+    /// Removes the headers whose names are picked.
+    pub fn remove_headers(&mut self, mut picks: impl FnMut(&str) -> bool) {
+        self.headers.retain(|(name, _)| !picks(name));
+    }
+}

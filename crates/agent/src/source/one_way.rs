@@ -1,0 +1,56 @@
+//! Storing for senders that cannot be answered, and so cannot be asked to send again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tx::Batch;
+
+use super::Intake;
+
+const BATCHES_IN_FLIGHT: u32 = 32;
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+pub(super) const DROPPED: &str = "EventDroppedCount";
+
+/// Keeps several batches in flight, so that they share syncs, and puts again what a disk failed
+/// to store. Clones share the limit.
+#[derive(Clone)]
+pub(super) struct OneWay {
+    intake: Intake,
+    slots: Arc<Semaphore>,
+}
+
+impl OneWay {
+    pub(super) fn new(intake: &Intake) -> Self {
+        intake.figures().add(DROPPED, 0);
+        Self { intake: intake.clone(), slots: Arc::new(Semaphore::new(BATCHES_IN_FLIGHT as usize)) }
+    }
+
+    /// Waits for room in the channels.
+    pub(super) async fn store(&self, batch: Batch) {
+        if batch.is_empty() {
+            return;
+        }
+        let slot = Arc::clone(&self.slots).acquire_owned().await;
+        let intake = self.intake.clone();
+        let mut put = intake.put(batch.clone()).await.map(|accepted| accepted.acknowledged());
+        tokio::spawn(async move {
+            while let Err(refusal) = async { put?.await }.await {
+                if refusal.is_final() || intake.stop_token().is_cancelled() {
+                    intake.figures().add(DROPPED, batch.len() as u64);
+                    let (name, events) = (intake.name(), batch.len());
+                    tracing::error!("source {name}: dropped {events} events: {refusal}");
+                    break;
+                }
+                tokio::time::sleep(RETRY_AFTER).await;
+                put = intake.put(batch.clone()).await.map(|accepted| accepted.acknowledged());
+            }
+            drop(slot);
+        });
+    }
+
+    /// Waits until every batch is acknowledged or counted.
+    pub(super) async fn finish(&self) {
+        let _ = self.slots.acquire_many(BATCHES_IN_FLIGHT).await;
+    }
+}

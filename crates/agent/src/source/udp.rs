@@ -1,0 +1,140 @@
+//! A UDP port. While a channel is full, datagrams wait in the kernel's buffer, and those that
+//! overflow it are counted.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::net::UdpSocket;
+use tx::{Batch, BatchBuilder, Size};
+
+use super::one_way::{DROPPED, OneWay};
+use super::{Intake, Running};
+use crate::net::{Address, Transport, tls};
+use crate::{ByteSize, Settings};
+
+const MAX_DATAGRAM_BYTES: usize = 64 << 10;
+const BATCH: Size = Size { events: 4096, bytes: 1 << 20 };
+/// How many batches are still read once the agent is stopping.
+const LAST_BATCHES: usize = 64;
+const COUNT_DROPS_EVERY: Duration = Duration::from_secs(1);
+
+/// Turns datagrams into events.
+pub(super) trait Reader: Send + 'static {
+    fn read(
+        &mut self,
+        datagram: &[u8],
+        sender: SocketAddr,
+        batch: &mut BatchBuilder,
+    ) -> impl Future<Output = ()> + Send;
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Port {
+    address: Address,
+    buffer_bytes: u64,
+}
+
+impl Port {
+    pub(super) fn configure(settings: &mut Settings, host_key: &'static str) -> Self {
+        let address = Address::configure(settings, host_key, Some("0.0.0.0"), Transport::Udp);
+        let help = "The kernel's buffer for datagrams not yet read. Without `CAP_NET_ADMIN`, \
+            `net.core.rmem_max` caps it. What overflows it is counted in `EventDroppedCount`.";
+        let ByteSize(buffer_bytes) = settings.key("receiveBufferBytes", help).or("8MiB");
+        tls::refuse(settings);
+        Self { address, buffer_bytes }
+    }
+
+    pub(super) fn open(&self, intake: Intake, reader: impl Reader) -> anyhow::Result<Running> {
+        use rustix::net::sockopt;
+        let socket = self.address.bind(std::net::UdpSocket::bind)?;
+        let (name, wanted) = (intake.name(), self.buffer_bytes.min(1 << 29) as usize);
+        sockopt::set_socket_recv_buffer_size_force(&socket, wanted)
+            .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, wanted))?;
+        // The kernel reports twice what it granted.
+        let granted = sockopt::socket_recv_buffer_size(&socket)? / 2;
+        if granted < wanted {
+            tracing::warn!(
+                "source {name}: net.core.rmem_max lowers receiveBufferBytes to {granted}"
+            );
+        }
+        socket.set_nonblocking(true)?;
+        tracing::info!("source {name}: listening on {}", socket.local_addr()?);
+        let socket = UdpSocket::from_std(socket)?;
+        let inode = rustix::fs::fstat(&socket)?.st_ino;
+        Ok(Box::pin(async move {
+            let mut drops = Drops { inode, counted: 0, intake: &intake };
+            let watch = async {
+                loop {
+                    tokio::time::sleep(COUNT_DROPS_EVERY).await;
+                    drops.count();
+                }
+            };
+            tokio::select! {
+                () = receive(&socket, &intake, reader) => {}
+                () = watch => {}
+            }
+            drops.count();
+            Ok(())
+        }))
+    }
+}
+
+async fn receive(socket: &UdpSocket, intake: &Intake, mut reader: impl Reader) {
+    let (one_way, mut buffer) = (OneWay::new(intake), vec![0; MAX_DATAGRAM_BYTES]);
+    while intake.stop_token().run_until_cancelled(socket.readable()).await.is_some() {
+        one_way.store(read_batch(socket, &mut buffer, intake, &mut reader).await).await;
+        // Readiness alone never yields.
+        tokio::task::yield_now().await;
+    }
+    for _ in 0..LAST_BATCHES {
+        one_way.store(read_batch(socket, &mut buffer, intake, &mut reader).await).await;
+    }
+    one_way.finish().await;
+}
+
+async fn read_batch(
+    socket: &UdpSocket,
+    buffer: &mut [u8],
+    intake: &Intake,
+    reader: &mut impl Reader,
+) -> Batch {
+    // One datagram at a time if the channel is so small that the next might never fit.
+    let tiny = intake.max_batch().bytes < 2 * MAX_DATAGRAM_BYTES as u64;
+    let mut batch = BatchBuilder::default();
+    for _ in 0..if tiny { 1 } else { BATCH.events } {
+        let Ok((bytes, sender)) = socket.try_recv_from(buffer) else { break };
+        reader.read(&buffer[..bytes], sender, &mut batch).await;
+        if !batch.size().fits(BATCH) {
+            break;
+        }
+    }
+    batch.finish()
+}
+
+/// The kernel's count of one socket's dropped datagrams.
+struct Drops<'a> {
+    inode: u64,
+    counted: u64,
+    intake: &'a Intake,
+}
+
+impl Drops<'_> {
+    fn count(&mut self) {
+        let in_table = |table| {
+            let text = std::fs::read_to_string(table).ok()?;
+            text.lines().find_map(|line| {
+                let mut columns = line.split_whitespace();
+                let is_ours = columns.nth(9)?.parse() == Ok(self.inode);
+                columns.last()?.parse::<u64>().ok().filter(|_| is_ours)
+            })
+        };
+        let total = ["/proc/net/udp", "/proc/net/udp6"].into_iter().find_map(in_table);
+        if let new @ 1.. = total.unwrap_or(0).saturating_sub(self.counted) {
+            self.counted += new;
+            self.intake.figures().add(DROPPED, new);
+            self.intake.warn(format_args!(
+                "{new} datagrams were dropped, as the socket's buffer was full (receiveBufferBytes)"
+            ));
+        }
+    }
+}

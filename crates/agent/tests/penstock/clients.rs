@@ -1,0 +1,91 @@
+//! Who may connect, and clients that idle, trickle or inflate.
+
+use std::io::{Read, Write};
+
+use flume_rpc::{Client, ClientOptions};
+use rstest::rstest;
+
+use crate::support::*;
+
+fn with_avro(agent: &str, source: &str) -> Site {
+    let keys = format!("type = avro; bind = 127.0.0.1; port = 0; channels = c; {source}");
+    Site::new(&format!(
+        "a.sources = lines json rpc\n{}{}",
+        under("a", agent),
+        under("a.sources.rpc", &keys)
+    ))
+}
+
+fn append(agent: &Agent) -> bool {
+    let client = Client::connect(agent.address("rpc"), &ClientOptions::default());
+    client.and_then(|mut client| client.append(&[["good"].into_iter().collect()])).is_ok()
+}
+
+#[rstest]
+#[case("allow:ip:127.*, deny:ip:*", true)]
+#[case("deny:ip:127.0.0.?,allow:ip:*", false)]
+#[case("deny:ip:127.0.0", true)]
+#[case("allow:name:localhost,deny:ip:*", true)]
+#[case("deny:name:LOCAL*", false)]
+#[case("allow:name:*.example.com,deny:name:*", false)]
+fn the_first_rule_that_matches_decides(#[case] rules: &str, #[case] admitted: bool) {
+    let site = with_avro("", &format!("ipFilter = true; ipFilterRules = {rules}"));
+    assert_eq!(append(&site.start()), admitted);
+}
+
+#[test]
+fn two_thousand_idle_and_stalled_connections_take_little_and_a_good_client_goes_on() {
+    let mut limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    limit.current = limit.maximum;
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+    let site = with_avro("maxBufferedBytes = 32MiB", "");
+    let agent = site.start();
+    assert!(append(&agent));
+    let before = agent.resident_bytes();
+    // Nothing, the start of a call that claims 60 MiB, and the start of such a request.
+    let call = [1_u32, 1, 60 << 20, 0].map(u32::to_be_bytes).concat();
+    let request = b"POST / HTTP/1.1\r\ncontent-length: 9000000\r\n\r\n[";
+    let starts: [(&str, &[u8]); 4] =
+        [("rpc", b""), ("lines", b""), ("rpc", &call), ("json", request)];
+    let connect = |&(source, start): &(&str, &[u8])| {
+        let mut stream = agent.connect(source);
+        stream.write_all(start).unwrap();
+        stream
+    };
+    let _held: Vec<_> = starts.iter().cycle().take(2000).map(connect).collect();
+    agent.wait_for_metric("SOURCE.lines", "OpenConnectionCount", 500);
+    assert!(append(&agent));
+    assert_eq!(agent.post(r#"[{"body": "good"}]"#).0, 200);
+    assert!(agent.resident_bytes().saturating_sub(before) < 48 << 20);
+}
+
+#[rstest]
+#[case("rpc", &[0, 0, 0, 1, 0, 0, 0, 1, 0, 9, 0, 0])]
+#[case("json", b"POST / HTTP/1.1\r\ncontent-length: 900000\r\n\r\n")]
+fn a_client_that_trickles_is_timed_out(#[case] source: &str, #[case] start: &[u8]) {
+    let site = with_avro("clientTimeout = 1s", "");
+    let agent = site.start();
+    let mut stream = agent.connect(source);
+    stream.write_all(start).unwrap();
+    wait_for("the time-out", || {
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        let _ = stream.write_all(b" ");
+        agent.log().contains("(clientTimeout)").then_some(())
+    });
+    assert!(append(&agent));
+}
+
+#[test]
+fn connections_that_never_speak_give_way_only_when_slots_are_scarce() {
+    let site = with_avro("clientTimeout = 50ms; maxConnections = 16", "");
+    let agent = site.start();
+    let mut patient = Client::connect(agent.address("rpc"), &ClientOptions::default()).unwrap();
+    // An idle HTTP connection is always closed, which shows that the time-out has passed.
+    assert_eq!(agent.connect("json").read(&mut [0]).unwrap(), 0);
+    patient.append(&[["late"].into_iter().collect()]).unwrap();
+
+    let _silent: Vec<_> = (0..15).map(|_| agent.connect("rpc")).collect();
+    agent.wait_for_log("never spoke");
+    wait_for("a free slot", || append(&agent).then_some(()));
+    patient.append(&[["still here"].into_iter().collect()]).unwrap();
+}

@@ -1,0 +1,42 @@
+//! The `netcatudp` source.
+
+use std::net::UdpSocket;
+
+use serde_json::json;
+
+use crate::support::*;
+
+fn start(more: &str) -> (Site, Agent, UdpSocket) {
+    let keys = under("a.sources.u", "type = netcatudp; bind = 127.0.0.1; port = 0; channels = c");
+    let site = Site::new(&format!("a.sources = u\n{keys}{more}"));
+    let (agent, socket) = (site.start(), UdpSocket::bind("127.0.0.1:0").expect("a port"));
+    socket.connect(agent.address("u")).expect("an address");
+    (site, agent, socket)
+}
+
+#[test]
+fn every_line_of_a_datagram_is_an_event() {
+    let (site, agent, socket) = start("a.sources.u.remoteAddress = from");
+    let long = "x".repeat(60_000);
+    for datagram in ["a\nb\n", &long] {
+        socket.send(datagram.as_bytes()).unwrap();
+    }
+    agent.wait_for_metric("SOURCE.u", "EventAcceptedCount", 3);
+    assert!(site.bodies("c") == ["a", "b", &long]);
+    let from = format!("/{}", socket.local_addr().unwrap());
+    assert_eq!(site.events("c")[0]["headers"], json!({ "from": from }));
+}
+
+#[test]
+fn what_cannot_wait_for_a_full_channel_is_counted() {
+    let keys = "a.sources.u.receiveBufferBytes = 16KiB\na.channels.c.capacity = 10";
+    let (site, agent, socket) =
+        start(&format!("{FILE_SINK}{keys}\na.sinks.k.sink.directory = a.conf/out"));
+    (0..2000).for_each(|_| drop(socket.send(&[b'x'; 500])));
+    agent.wait_for_log("datagrams were dropped");
+    std::fs::remove_file(site.path("a.conf")).unwrap();
+    let count = |name| agent.metric("SOURCE.u", name);
+    wait_for("the account", || {
+        (count("EventAcceptedCount") + count("EventDroppedCount") == 2000).then_some(())
+    });
+}

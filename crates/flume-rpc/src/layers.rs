@@ -1,0 +1,152 @@
+//! What may lie between a socket and the frames: zlib, TLS, or both in either order.
+
+use std::borrow::Cow;
+
+use crate::{Deflater, Error, Inflater};
+
+/// Which layer is inside the other, when a connection has both.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Nesting {
+    /// As Flume 1.10 and later: even the TLS handshake is deflated, and nothing gets smaller.
+    #[default]
+    TlsInsideDeflate,
+    /// As Flume 1.9 and earlier.
+    DeflateInsideTls,
+}
+
+/// Both directions of one connection's compression and encryption. It does no I/O. The default
+/// has no layer, and copies nothing.
+#[derive(Debug, Default)]
+pub struct Layers {
+    /// From the socket inwards.
+    stack: Vec<Layer>,
+    /// Whether the peer's first byte is yet to settle the order.
+    undecided: bool,
+    /// What the outer layer has given, and how much of it the inner one has taken.
+    between: (Vec<u8>, usize),
+}
+
+#[derive(Debug)]
+enum Layer {
+    Zlib(Deflater, Inflater),
+    #[cfg(feature = "tls")]
+    Tls(Box<rustls::Connection>),
+}
+
+impl Layers {
+    /// With a level, zlib; otherwise no layer.
+    pub fn new(deflate: Option<u32>) -> Self {
+        let zlib = deflate.map(|level| Layer::Zlib(Deflater::new(level), Inflater::default()));
+        Self { stack: zlib.into_iter().collect(), ..Self::default() }
+    }
+
+    /// Adds TLS. Without a nesting, as on a server, the peer's first byte shows it.
+    #[cfg(feature = "tls")]
+    #[must_use]
+    pub fn with_tls(mut self, mut tls: rustls::Connection, nesting: Option<Nesting>) -> Self {
+        // Whatever is sealed is taken out at once.
+        tls.set_buffer_limit(None);
+        self.stack.push(Layer::Tls(Box::new(tls)));
+        if nesting == Some(Nesting::DeflateInsideTls) {
+            self.stack.reverse();
+        }
+        self.undecided = nesting.is_none();
+        self
+    }
+
+    /// Consumes some of the bytes from the socket, and gives plain ones. Call it until it gives
+    /// none; all the input has then been consumed.
+    ///
+    /// # Errors
+    /// If the peer does not use these layers, or TLS fails. The connection cannot go on.
+    pub fn open<'a>(&mut self, input: &mut &'a [u8]) -> Result<Cow<'a, [u8]>, Error> {
+        const TLS_HANDSHAKE: u8 = 0x16;
+        if !input.is_empty() && std::mem::take(&mut self.undecided) && input[0] == TLS_HANDSHAKE {
+            self.stack.reverse();
+        }
+        match &mut self.stack[..] {
+            [] => Ok(std::mem::take(input).into()),
+            [only] => only.open(input).map(Cow::from),
+            [outer, .., inner] => loop {
+                let (bytes, taken) = &mut self.between;
+                let mut rest = &bytes[*taken..];
+                let plain = inner.open(&mut rest)?;
+                *taken = bytes.len() - rest.len();
+                if !plain.is_empty() {
+                    return Ok(plain.into());
+                }
+                self.between = (outer.open(input)?, 0);
+                if self.between.0.is_empty() {
+                    self.between = Default::default();
+                    return Ok(Cow::default());
+                }
+            },
+        }
+    }
+
+    /// The bytes for the socket: whatever TLS has to say, and then `plain`, which may be empty.
+    pub fn seal(&mut self, plain: Vec<u8>) -> Vec<u8> {
+        self.stack.iter_mut().rev().fold(plain, |bytes, layer| layer.seal(&bytes))
+    }
+
+    /// Whether [`seal`](Self::seal) has bytes to give even for no plain ones.
+    pub fn wants_write(&self) -> bool {
+        self.stack.iter().any(|layer| layer.state().1)
+    }
+
+    /// Whether a TLS handshake is unfinished.
+    pub fn is_handshaking(&self) -> bool {
+        self.stack.iter().any(|layer| layer.state().0)
+    }
+}
+
+impl Layer {
+    /// Whether it is handshaking, and whether it has bytes to send.
+    fn state(&self) -> (bool, bool) {
+        match self {
+            Self::Zlib(..) => (false, false),
+            #[cfg(feature = "tls")]
+            Self::Tls(tls) => (tls.is_handshaking(), tls.wants_write()),
+        }
+    }
+
+    fn open(&mut self, input: &mut &[u8]) -> Result<Vec<u8>, Error> {
+        match self {
+            Self::Zlib(_, inflater) => inflater.inflate(input),
+            #[cfg(feature = "tls")]
+            Self::Tls(tls) => decrypt(tls, input).map_err(|error| Error::Tls(error.to_string())),
+        }
+    }
+
+    fn seal(&mut self, plain: &[u8]) -> Vec<u8> {
+        match self {
+            Self::Zlib(..) if plain.is_empty() => Vec::new(),
+            Self::Zlib(deflater, _) => deflater.deflate(plain),
+            #[cfg(feature = "tls")]
+            Self::Tls(tls) => {
+                let mut sealed = Vec::with_capacity(plain.len() + plain.len() / 256);
+                std::io::Write::write_all(&mut tls.writer(), plain).expect("it has no limit");
+                while tls.wants_write() {
+                    tls.write_tls(&mut sealed).expect("a Vec takes every write");
+                }
+                sealed
+            }
+        }
+    }
+}
+
+#[cfg(feature = "tls")]
+fn decrypt(tls: &mut rustls::Connection, input: &mut &[u8]) -> std::io::Result<Vec<u8>> {
+    use std::io::Read;
+    loop {
+        let state = tls.process_new_packets().map_err(std::io::Error::other)?;
+        if let ready @ 1.. = state.plaintext_bytes_to_read() {
+            let mut plain = vec![0; ready];
+            return tls.reader().read_exact(&mut plain).map(|()| plain);
+        }
+        if input.is_empty() || tls.read_tls(input)? == 0 {
+            *input = &[];
+            return Ok(Vec::new());
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! Penstock against Flume 1.11 and its SDK.
+
+pub(super) mod same;
+mod sdk;
+pub(super) mod tiers;
+pub(super) mod wire;

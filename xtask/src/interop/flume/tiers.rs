@@ -1,0 +1,51 @@
+//! Flume's SDK sends through three tiers, of which one or none is Flume, and each is killed.
+
+use anyhow::{Context, Result};
+
+use super::sdk::Sdk;
+use crate::agent::Program;
+use crate::java::Project;
+use crate::tiers::{COLLECTOR, EDGE, Producer, RELAYS, Setup, Tiers};
+
+pub(in crate::interop) fn run() -> Result<()> {
+    let project = &Project::build("flume")?;
+    let mixes = [
+        ("no tier", None),
+        ("the edge", Some(EDGE)),
+        ("a relay", Some(RELAYS[0])),
+        ("the collector", Some(COLLECTOR)),
+    ];
+    std::thread::scope(|scope| {
+        let runs = mixes.map(|(name, flume)| {
+            scope.spawn(move || {
+                mix(project, name, flume).with_context(|| format!("with {name} as Flume"))
+            })
+        });
+        runs.into_iter()
+            .try_for_each(|run| run.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}
+
+fn mix(project: &Project, name: &str, flume: Option<usize>) -> Result<()> {
+    let mut setups: [Setup; 4] = Default::default();
+    if let Some(place) = flume {
+        setups[place].program = Program::Flume(project.clone());
+    }
+    let mut tiers = Tiers::start(setups)?;
+    let mut sdk = Sdk::start(project, tiers.edge_port, "")?;
+    let client = Producer::start(&tiers.oracle, (0, 200), move |bodies| {
+        Ok((sdk.call(bodies)? == "OK").then_some(true))
+    });
+    for node in 0..tiers.nodes.len() {
+        client.sends(1000).with_context(|| tiers.logs())?;
+        tiers.nodes[node].kill()?;
+        tiers.nodes[node].resume()?;
+    }
+    client.sends(1000).with_context(|| tiers.logs())?;
+    let tally = tiers.judge(client)?;
+    println!(
+        "{name} is Flume: {} events, 4 kills, {} lost, {} repeated",
+        tally.events, tally.lost, tally.repeated
+    );
+    Ok(())
+}
