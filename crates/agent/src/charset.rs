@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
+use encoding_rs::{DecoderResult, Encoding, UTF_16BE, UTF_16LE};
 
 use crate::Value;
 
@@ -39,6 +39,35 @@ impl Charset {
                 let mark = Encoding::for_bom(bytes).filter(|_| self.is_utf_16());
                 let (encoding, skip) = mark.unwrap_or((encoding, 0));
                 encoding.decode_without_bom_handling_and_without_replacement(&bytes[skip..])
+            }
+        }
+    }
+
+    /// With `replacement` for what is not valid, and whether anything was not.
+    pub(crate) fn decode_lossy<'b>(
+        self,
+        bytes: &'b [u8],
+        replacement: &str,
+    ) -> (Cow<'b, str>, bool) {
+        let encoding = match self {
+            Self::Utf8 => encoding_rs::UTF_8,
+            Self::Latin1 => return (encoding_rs::mem::decode_latin1(bytes), false),
+            Self::Other(encoding) => encoding,
+        };
+        if let Some(text) = encoding.decode_without_bom_handling_and_without_replacement(bytes) {
+            return (text, false);
+        }
+        let (mut decoder, mut rest, mut text) =
+            (encoding.new_decoder_without_bom_handling(), bytes, String::new());
+        loop {
+            text.reserve(3 * rest.len() + 16);
+            let (result, read) =
+                decoder.decode_to_string_without_replacement(rest, &mut text, true);
+            rest = &rest[read..];
+            match result {
+                DecoderResult::InputEmpty => return (text.into(), true),
+                DecoderResult::Malformed(..) => text += replacement,
+                DecoderResult::OutputFull => {}
             }
         }
     }

@@ -21,6 +21,13 @@ impl Figures {
         *self.lock().entry(name).or_default() += amount;
     }
 
+    /// Changes one part of a sum.
+    pub(crate) fn change(&self, name: &'static str, from: u64, to: u64) {
+        let mut all = self.lock();
+        let sum = all.entry(name).or_default();
+        *sum = (*sum + to).saturating_sub(from);
+    }
+
     pub(crate) fn all(&self) -> BTreeMap<&'static str, u64> {
         self.lock().clone()
     }

@@ -30,6 +30,7 @@
 //! }
 //! ```
 
+mod avro;
 mod channel;
 mod charset;
 mod cli;

@@ -11,9 +11,15 @@ fn ends(deflate: Option<u32>, nesting: Nesting) -> Result<[Layers; 2], Box<dyn s
     let own = rcgen::generate_simple_self_signed(["host".to_owned()])?;
     let mut roots = rustls::RootCertStore::empty();
     roots.add(own.cert.der().clone())?;
-    let client = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+    #[expect(deprecated, reason = "it lacks only post-quantum key exchange")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let client = ClientConfig::builder_with_provider(Arc::clone(&provider))
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
     let key = own.signing_key.serialize_der().try_into()?;
-    let server = ServerConfig::builder()
+    let server = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(vec![own.cert.der().clone()], key)?;
     let client = ClientConnection::new(Arc::new(client), "host".try_into()?)?;

@@ -28,7 +28,9 @@ impl Agent {
             spawn_blocking(move || channel.save());
         }
         if timeout_at((now + timeout / 2).into(), self.sources.wait()).await.is_err() {
-            tracing::warn!("some clients are still unanswered, and may have to send again");
+            tracing::warn!(
+                "some sources still wait for their channels; their clients may have to send again"
+            );
         }
 
         let close = |(name, channel, pumps): (String, Arc<dyn Channel>, Vec<Pump>)| {
@@ -52,6 +54,8 @@ impl Agent {
             }
             clean = false;
         }
+        // Sources that can replay now know the fate of every batch, and save their positions.
+        let _ = timeout_at(deadline.into(), self.sources.wait()).await;
         clean
     }
 }

@@ -1,6 +1,7 @@
 //! Sources: where events enter.
 
 mod door;
+mod files;
 mod generate;
 mod http;
 mod intake;
@@ -8,7 +9,9 @@ mod lines;
 mod netcat;
 mod netcat_udp;
 mod one_way;
+pub(crate) mod replay;
 mod rpc;
+mod syslog;
 mod udp;
 
 use std::pin::Pin;
@@ -21,6 +24,9 @@ use crate::Kind;
 
 /// The largest event, body and headers together: 16 MiB.
 pub const MAX_EVENT_BYTES: usize = 16 << 20;
+
+/// The gauge of what a source has yet to read.
+const BACKLOG_BYTES: &str = "BacklogBytes";
 
 /// A running source. It should end soon after [`Intake::stopping`], once its clients are answered.
 pub type Running = Pin<Box<dyn Future<Output = anyhow::Result<()>> + Send>>;
@@ -44,5 +50,5 @@ pub(crate) fn kinds() -> Vec<Kind<Box<dyn Source>>> {
         netcat_udp::kind(),
     ];
     let generators = vec![generate::sequence_kind(), generate::stress_kind()];
-    [network, generators].into_iter().flatten().collect()
+    [network, files::kinds(), syslog::kinds(), generators].into_iter().flatten().collect()
 }

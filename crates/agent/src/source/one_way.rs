@@ -6,9 +6,10 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tx::Batch;
 
-use super::Intake;
+use super::{BACKLOG_BYTES, Intake};
 
 const BATCHES_IN_FLIGHT: u32 = 32;
+const MEASURE_EVERY: Duration = Duration::from_millis(200);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 pub(super) const DROPPED: &str = "EventDroppedCount";
 
@@ -22,12 +23,24 @@ pub(super) struct OneWay {
 
 impl OneWay {
     pub(super) fn new(intake: &Intake) -> Self {
-        intake.figures().add(DROPPED, 0);
+        [DROPPED, BACKLOG_BYTES].into_iter().for_each(|name| intake.figures().add(name, 0));
         Self { intake: intake.clone(), slots: Arc::new(Semaphore::new(BATCHES_IN_FLIGHT as usize)) }
     }
 
-    /// Waits for room in the channels.
-    pub(super) async fn store(&self, batch: Batch) {
+    /// Waits for room in the channels. Meanwhile the bytes that are `unread` show as a backlog.
+    pub(super) async fn store(&self, batch: Batch, unread: impl Fn() -> u64) {
+        let (mut put, figures, mut shown) =
+            (std::pin::pin!(self.put(batch)), self.intake.figures(), 0);
+        while tokio::time::timeout(MEASURE_EVERY, &mut put).await.is_err() {
+            let now = unread();
+            figures.change(BACKLOG_BYTES, std::mem::replace(&mut shown, now), now);
+        }
+        if shown > 0 {
+            figures.change(BACKLOG_BYTES, shown, 0);
+        }
+    }
+
+    async fn put(&self, batch: Batch) {
         if batch.is_empty() {
             return;
         }

@@ -82,12 +82,12 @@ impl Port {
 async fn receive(socket: &UdpSocket, intake: &Intake, mut reader: impl Reader) {
     let (one_way, mut buffer) = (OneWay::new(intake), vec![0; MAX_DATAGRAM_BYTES]);
     while intake.stop_token().run_until_cancelled(socket.readable()).await.is_some() {
-        one_way.store(read_batch(socket, &mut buffer, intake, &mut reader).await).await;
+        one_way.store(read_batch(socket, &mut buffer, intake, &mut reader).await, || 0).await;
         // Readiness alone never yields.
         tokio::task::yield_now().await;
     }
     for _ in 0..LAST_BATCHES {
-        one_way.store(read_batch(socket, &mut buffer, intake, &mut reader).await).await;
+        one_way.store(read_batch(socket, &mut buffer, intake, &mut reader).await, || 0).await;
     }
     one_way.finish().await;
 }
@@ -111,7 +111,7 @@ async fn read_batch(
     batch.finish()
 }
 
-/// The kernel's count of one socket's dropped datagrams.
+/// The kernel's count of one socket's dropped datagrams, and of the bytes that wait in it.
 struct Drops<'a> {
     inode: u64,
     counted: u64,
@@ -120,16 +120,20 @@ struct Drops<'a> {
 
 impl Drops<'_> {
     fn count(&mut self) {
+        // Its columns include `tx_queue:rx_queue` in hexadecimal, the inode, and last the drops.
         let in_table = |table| {
             let text = std::fs::read_to_string(table).ok()?;
             text.lines().find_map(|line| {
-                let mut columns = line.split_whitespace();
-                let is_ours = columns.nth(9)?.parse() == Ok(self.inode);
-                columns.last()?.parse::<u64>().ok().filter(|_| is_ours)
+                let columns: Vec<_> = line.split_whitespace().collect();
+                columns.get(9).filter(|inode| inode.parse() == Ok(self.inode))?;
+                let queued = u64::from_str_radix(columns[4].split_once(':')?.1, 16).ok()?;
+                Some((queued, columns.last()?.parse::<u64>().ok()?))
             })
         };
-        let total = ["/proc/net/udp", "/proc/net/udp6"].into_iter().find_map(in_table);
-        if let new @ 1.. = total.unwrap_or(0).saturating_sub(self.counted) {
+        let (queued, total) =
+            ["/proc/net/udp", "/proc/net/udp6"].into_iter().find_map(in_table).unwrap_or_default();
+        self.intake.figures().set(super::BACKLOG_BYTES, queued);
+        if let new @ 1.. = total.saturating_sub(self.counted) {
             self.counted += new;
             self.intake.figures().add(DROPPED, new);
             self.intake.warn(format_args!(

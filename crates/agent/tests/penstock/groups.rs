@@ -79,10 +79,7 @@ fn a_failed_sink_rests_and_does_not_hold_up_a_stop(#[case] keys: &str) {
     let ((broken, works), (sound, _)) = (switched(), switched());
     works.store(false, SeqCst);
     let site = site(&broken, &sound, keys);
-    site.write(
-        "a.conf",
-        std::fs::read_to_string(site.path("a.conf")).unwrap() + "a.channels.c.type = memory",
-    );
+    site.append("a.conf", "a.channels.c.type = memory");
     let agent = site.start();
     agent.send_lines(&numbered(0..90));
     let (status, log) = agent.stop();

@@ -113,7 +113,7 @@ fn a_request_that_waits_for_room_is_answered_at_a_stop() {
     });
 }
 
-fn gzip(plain: &[u8]) -> Vec<u8> {
+pub(crate) fn gzip(plain: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(plain).and_then(|()| encoder.finish()).expect("a Vec takes every write")
 }

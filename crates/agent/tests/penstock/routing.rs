@@ -123,11 +123,7 @@ fn a_header_picks_the_channels(
         "selector.type = multiplexing; selector.header = h; selector.mapping.v1.2 = c d; selector.mapping.eu = d
          selector.optional.extra = m; channels = c d e m; {default}"
     ));
-    site.write(
-        "a.conf",
-        std::fs::read_to_string(site.path("a.conf")).unwrap()
-            + "a.channels = c d e m\na.channels.m.type = memory",
-    );
+    site.append("a.conf", "a.channels = c d e m\na.channels.m.type = memory");
     assert_eq!(
         site.run("check -f a.conf").out.contains("no mapping matches is dropped"),
         default.is_empty()

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(15);
 
 /// Lines and JSON into a file channel with no sink. A test's own lines replace those of one key.
 const BASE: &str = "\
@@ -100,10 +100,21 @@ impl Site {
     }
 
     pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::write(self.prepare(name), content).expect("the file is written");
+    }
+
+    pub(crate) fn append(&self, name: &str, content: impl AsRef<[u8]>) -> std::fs::File {
+        let file = std::fs::File::options().create(true).append(true).open(self.prepare(name));
+        let mut file = file.expect("the file opens");
+        file.write_all(content.as_ref()).expect("the file is written");
+        file
+    }
+
+    fn prepare(&self, name: &str) -> PathBuf {
         let path = self.path(name);
         std::fs::create_dir_all(path.parent().expect("it is in the site"))
             .expect("the directory is made");
-        std::fs::write(path, content).expect("the file is written");
+        path
     }
 
     /// Each file in a directory with its content, by name.

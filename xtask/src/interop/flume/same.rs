@@ -116,7 +116,21 @@ fn outputs(program: Program, dir: &Path) -> Result<Vec<String>> {
     let has_ended = |name| read(name).is_ok_and(|text| text.ends_with(" end\n"));
     wait_until("all is written", || Ok(CHANNELS.iter().all(has_ended)))
         .with_context(|| node.log_end())?;
-    Ok(CHANNELS.iter().map(read).collect::<Result<_, _>>()?)
+    CHANNELS
+        .iter()
+        .map(|name| Ok(read(name)?.split_inclusive('\n').map(sort_headers).collect()))
+        .collect()
+}
+
+/// Their order is that of a Java hash table, whose size depends on its history.
+fn sort_headers(line: &str) -> String {
+    let Some((headers, body)) = line.strip_prefix('{').and_then(|rest| rest.split_once("} "))
+    else {
+        return line.to_owned();
+    };
+    let mut headers: Vec<_> = headers.split(", ").collect();
+    headers.sort_unstable();
+    format!("{{{}}} {body}", headers.join(", "))
 }
 
 pub(in crate::interop) fn run() -> Result<()> {

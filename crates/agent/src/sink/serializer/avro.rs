@@ -5,9 +5,9 @@ use apache_avro::Codec;
 use tx::Event;
 
 use super::Keys;
+use crate::avro::{MAGIC, push_bytes, push_event, push_long, push_map};
 use crate::{ByteSize, Settings};
 
-pub(super) const MAGIC: &[u8; 4] = b"Obj\x01";
 const EVENT_SCHEMA: &str = concat!(
     r#"{"type":"record","name":"Event","fields":["#,
     r#"{"name":"headers","type":{"type":"map","values":"string"}},"#,
@@ -62,8 +62,7 @@ impl Container {
         if self.ready_made {
             self.block.extend_from_slice(event.body());
         } else {
-            push_map(&super::distinct_headers(event), &mut self.block);
-            push_bytes(event.body(), &mut self.block);
+            push_event(event, &mut self.block);
         }
         self.records += 1;
         if self.block.len() >= self.options.block_bytes {
@@ -84,33 +83,8 @@ impl Container {
         if let Err(error) = self.options.codec.compress(&mut block) {
             self.failure = Some(error);
         }
-        push_count(std::mem::take(&mut self.records), out);
+        push_long(std::mem::take(&mut self.records) as i64, out);
         push_bytes(&block, out);
         out.extend_from_slice(&self.marker);
     }
-}
-
-fn push_count(count: usize, out: &mut Vec<u8>) {
-    let mut zigzag = (count as u64) << 1;
-    while zigzag >= 0x80 {
-        out.push(zigzag as u8 | 0x80);
-        zigzag >>= 7;
-    }
-    out.push(zigzag as u8);
-}
-
-fn push_bytes(bytes: &[u8], out: &mut Vec<u8>) {
-    push_count(bytes.len(), out);
-    out.extend_from_slice(bytes);
-}
-
-fn push_map(entries: &[(&str, &str)], out: &mut Vec<u8>) {
-    if !entries.is_empty() {
-        push_count(entries.len(), out);
-    }
-    for (name, value) in entries {
-        push_bytes(name.as_bytes(), out);
-        push_bytes(value.as_bytes(), out);
-    }
-    out.push(0);
 }

@@ -2,7 +2,6 @@
 
 mod avro;
 mod schemas;
-mod shape;
 mod tail;
 mod text;
 

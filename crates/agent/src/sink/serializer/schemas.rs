@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use tx::Event;
 
-use super::shape::Shape;
 use super::{Keys, Unfit};
+use crate::avro::Shape;
 use crate::net::http_client::{Client, Endpoint};
 use crate::{Settings, Value};
 

@@ -4,7 +4,7 @@
 
 use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom};
 
-use super::avro::MAGIC;
+use crate::avro::Header;
 
 const WINDOW_BYTES: u64 = 64 << 10;
 
@@ -64,30 +64,9 @@ impl Tail {
 fn avro_header(file: &mut (impl Read + Seek)) -> io::Result<Option<([u8; 16], u64)>> {
     file.rewind()?;
     let mut file = BufReader::new(file);
-    let mut magic = [0; 4];
-    file.read_exact(&mut magic)?;
-    if magic != *MAGIC || read_count(&mut file)? != 2 {
-        return Ok(None);
+    match Header::read(&mut file) {
+        Ok(header) => Ok(Some((header.marker, file.stream_position()?))),
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(None),
+        Err(error) => Err(error),
     }
-    // Two names and two values.
-    for _ in 0..4 {
-        let length = read_count(&mut file)?;
-        file.seek_relative(length.into())?;
-    }
-    let mut marker = [0; 16];
-    let ended = read_count(&mut file)? == 0;
-    file.read_exact(&mut marker)?;
-    Ok(ended.then_some((marker, file.stream_position()?)))
-}
-
-fn read_count(file: &mut impl Read) -> io::Result<u32> {
-    let (mut zigzag, mut byte) = (0, [0]);
-    for shift in (0..32).step_by(7) {
-        file.read_exact(&mut byte)?;
-        zigzag |= u32::from(byte[0] & 0x7f) << shift;
-        if byte[0] < 0x80 {
-            break;
-        }
-    }
-    Ok(zigzag >> 1)
 }

@@ -1,5 +1,4 @@
-//! Whether some bytes are exactly one Avro record. The library can only decode them, which
-//! allocates whatever a length in them claims.
+//! Where a record of some schema ends.
 
 use std::collections::HashMap;
 
@@ -13,7 +12,7 @@ const VALUES_PER_BYTE: usize = 64;
 
 /// What a schema says about bytes. The first node is the record; numbers in nodes name others.
 #[derive(Debug)]
-pub(super) struct Shape(Vec<Node>);
+pub(crate) struct Shape(Vec<Node>);
 
 #[derive(Debug)]
 enum Node {
@@ -29,7 +28,7 @@ enum Node {
 
 impl Shape {
     /// `None` if the schema uses a name that it does not define.
-    pub(super) fn of(schema: &Schema) -> Option<Self> {
+    pub(crate) fn of(schema: &Schema) -> Option<Self> {
         let mut shape = Self(Vec::new());
         shape.add(schema, &mut HashMap::new()).map(|_| shape)
     }
@@ -78,11 +77,17 @@ impl Shape {
         Some(index)
     }
 
-    pub(super) fn check(&self, body: &[u8]) -> Result<(), &'static str> {
-        let values = SPARE_VALUES + VALUES_PER_BYTE * body.len();
-        let mut walk = Walk { nodes: &self.0, rest: body, values };
+    /// The length of the record that starts these bytes.
+    pub(crate) fn length(&self, bytes: &[u8]) -> Result<usize, &'static str> {
+        let values = SPARE_VALUES + VALUES_PER_BYTE * bytes.len();
+        let mut walk = Walk { nodes: &self.0, rest: bytes, values };
         walk.value(0, MAX_DEPTH)?;
-        if walk.rest.is_empty() { Ok(()) } else { Err("bytes are left over") }
+        Ok(bytes.len() - walk.rest.len())
+    }
+
+    /// Whether the bytes are exactly one record.
+    pub(crate) fn check(&self, body: &[u8]) -> Result<(), &'static str> {
+        if self.length(body)? == body.len() { Ok(()) } else { Err("bytes are left over") }
     }
 }
 
@@ -140,14 +145,6 @@ impl Walk<'_> {
     }
 
     fn long(&mut self) -> Result<i64, &'static str> {
-        let mut zigzag = 0;
-        for shift in (0..64).step_by(7) {
-            let byte = *self.rest.split_off_first().ok_or("it ends early")?;
-            zigzag |= u64::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
-            }
-        }
-        Err("a number is too long")
+        super::read_long(&mut self.rest).map_err(|_| "it ends early, or a number is too long")
     }
 }
