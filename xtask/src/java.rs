@@ -1,10 +1,11 @@
 //! Java counterparts: their libraries from Maven, and the programs of ours that drive them.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Lines, Read, Seek, Write};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::Unavailable;
 use crate::agent::{target, tethered, workspace};
@@ -86,4 +87,62 @@ impl Drop for Server {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
+}
+
+/// A program that answers each line with one that starts with `answer `.
+pub(crate) struct Dialogue {
+    input: ChildStdin,
+    answers: Lines<BufReader<ChildStdout>>,
+    errors: File,
+    _process: Server,
+}
+
+impl Dialogue {
+    pub(crate) fn start(command: &mut Command) -> Result<Self> {
+        let errors = tempfile::tempfile()?;
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(errors.try_clone()?)
+            .spawn()?;
+        let (input, output) = child.stdin.take().zip(child.stdout.take()).context("no pipes")?;
+        Ok(Self { input, answers: BufReader::new(output).lines(), errors, _process: Server(child) })
+    }
+
+    pub(crate) fn ask(&mut self, line: &str) -> Result<String> {
+        self.input.write_all(format!("{line}\n").as_bytes())?;
+        for line in &mut self.answers {
+            if let Some(answer) = line?.strip_prefix("answer ") {
+                return Ok(answer.to_owned());
+            }
+        }
+        let mut errors = String::new();
+        self.errors.rewind().and_then(|()| self.errors.read_to_string(&mut errors))?;
+        bail!("the Java program ended: {errors}")
+    }
+}
+
+pub(crate) const STORE_PASSWORD: &str = "changeit";
+
+/// Makes `key.KIND` with a self-signed key for loopback, `trust.KIND`, and `certificate` in PEM.
+pub(crate) fn make_stores(dir: &Path, kind: &str) -> Result<()> {
+    let steps = [
+        format!(
+            "-genkeypair -keyalg RSA -dname CN=own -ext san=ip:127.0.0.1 -keypass {STORE_PASSWORD} -keystore key.{kind}"
+        ),
+        format!("-exportcert -rfc -file certificate -keystore key.{kind}"),
+        format!("-importcert -noprompt -file certificate -keystore trust.{kind}"),
+    ];
+    steps.iter().try_for_each(|step| {
+        let mut keytool = Command::new("keytool");
+        keytool.args(step.split(' ')).args([
+            "-alias",
+            "own",
+            "-storetype",
+            kind,
+            "-storepass",
+            STORE_PASSWORD,
+        ]);
+        output(keytool.current_dir(dir)).map(drop)
+    })
 }

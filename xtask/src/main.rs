@@ -1,10 +1,12 @@
 //! Penstock's automation, run as `cargo xtask`.
 
 mod agent;
+mod broker;
 mod ci;
 mod faults;
 mod interop;
 mod java;
+mod logs;
 mod tiers;
 
 use std::process::ExitCode;

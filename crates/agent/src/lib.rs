@@ -37,6 +37,8 @@ mod cli;
 mod config;
 mod figures;
 mod java;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod log;
 mod net;
 mod registry;

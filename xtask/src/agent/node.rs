@@ -118,6 +118,16 @@ impl Node {
         }
     }
 
+    /// Sends SIGTERM to a Penstock agent, which must then lose nothing.
+    pub(crate) fn stop(&mut self) -> Result<()> {
+        let Some(Process::Penstock(mut agent)) = self.process.take() else {
+            bail!("it is not running")
+        };
+        let status = agent.terminate()?;
+        ensure!(status.success(), "a stop ended with {status}:\n{}", self.log_end());
+        Ok(())
+    }
+
     pub(crate) fn resume(&mut self) -> Result<()> {
         self.spawn().and_then(|()| self.wait_started())
     }

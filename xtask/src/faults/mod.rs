@@ -40,6 +40,7 @@ const SCENARIOS: &[Scenario] = &[
     ("incident-full-disk", real::full_disk_incident::scenario),
     ("incident-backlog", real::backlog_incident::scenario),
     ("tiers", real::tiers::scenario),
+    ("tail", real::tail::scenario),
     ("soak", real::soak::scenario),
 ];
 

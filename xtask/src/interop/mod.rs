@@ -1,6 +1,8 @@
 //! `cargo xtask interop`: Penstock against the real programs that it works with, on loopback.
 
 mod flume;
+mod kafka;
+mod syslog;
 
 use std::time::Instant;
 
@@ -16,6 +18,9 @@ const PARTS: &[Part] = &[
     ("flume-wire", flume::wire::run),
     ("flume-same", flume::same::run),
     ("flume-tiers", flume::tiers::run),
+    ("flume-incident", flume::incident::run),
+    ("kafka", kafka::run),
+    ("syslog", syslog::run),
 ];
 
 #[derive(Debug, clap::Args)]

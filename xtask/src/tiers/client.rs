@@ -91,13 +91,13 @@ impl Producer {
         wait_until("the client is acknowledged", || Ok(self.acknowledged() >= goal))
     }
 
-    /// Sends no new batch, and gives the number of events sent.
-    pub(crate) fn finish(mut self) -> Result<u64> {
+    /// Sends no new batch, and waits until the last is acknowledged.
+    pub(crate) fn finish(mut self) -> Result<()> {
         self.counts.stopping.store(true, Relaxed);
         if let Some(thread) = self.thread.take() {
             thread.join().map_err(|_| anyhow!("the client panicked"))??;
         }
-        Ok(self.acknowledged())
+        Ok(())
     }
 }
 

@@ -13,8 +13,8 @@ use tempfile::TempDir;
 
 pub(crate) use self::client::Producer;
 pub(crate) use self::link::{Link, State};
-use crate::agent::{Node, Program, free_ports, keys, scratch, wait_until};
-use crate::faults::oracle::{Contract, EventId, Oracle, Tally};
+use crate::agent::{Node, Program, free_ports, keys, scratch};
+use crate::faults::oracle::{Contract, Oracle, Tally};
 
 pub(crate) const EDGE: usize = 0;
 pub(crate) const RELAYS: [usize; 2] = [1, 2];
@@ -58,36 +58,23 @@ impl Tiers {
             nodes.push(Node::start(setup.program.clone(), &home, &text)?);
         }
         nodes.iter_mut().try_for_each(Node::wait_started)?;
-        let contract = Contract { unordered: true, hops_repeat: true, ..Contract::default() };
-        let oracle = Arc::new(Oracle::new(contract, Instant::now));
+        let oracle = Arc::new(Oracle::new(Contract::across_hops(), Instant::now));
         Ok(Self { nodes, links, edge_port: ports[EDGE], oracle, dir })
     }
 
-    /// The collector's whole lines. Flume leaves half of one when it is killed.
-    fn output(&self) -> Result<Vec<String>> {
-        let mut lines = Vec::new();
-        for file in self.dir.path().join(NAMES[COLLECTOR]).join("out").read_dir()? {
-            let text = std::fs::read_to_string(file?.path())?;
-            let whole = text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'));
-            lines.extend(whole.map(String::from));
-        }
-        Ok(lines)
+    fn output(&self) -> [PathBuf; 1] {
+        [self.dir.path().join(NAMES[COLLECTOR]).join("out")]
     }
 
-    /// Waits until the collector has written this many different events.
-    pub(crate) fn wait_for_output(&self, events: u64) -> Result<()> {
-        wait_until(&format!("the collector has written {events} events"), || {
-            let ids = self.output()?.into_iter().map(|line| EventId::of(line.as_bytes()));
-            Ok(ids.collect::<std::collections::BTreeSet<_>>().len() as u64 >= events)
-        })
+    /// Waits until the collector has written all that has been acknowledged so far.
+    pub(crate) fn wait_for_output(&self) -> Result<()> {
+        self.oracle.wait_for_files(&self.output())
     }
 
     /// Has the client finish, waits for all that it sent, and asks the oracle.
     pub(crate) fn judge(&self, producer: Producer) -> Result<Tally> {
-        let arrived = self.wait_for_output(producer.finish()?);
-        self.oracle.delivered(self.output()?);
-        let (tally, verdict) = self.oracle.finish();
-        verdict.map_err(Into::into).and(arrived).with_context(|| self.logs())?;
+        let tally = producer.finish().and_then(|()| self.oracle.judge_files(&self.output()));
+        let tally = tally.with_context(|| self.logs())?;
         ensure!(!self.nodes.iter().any(|node| node.log().contains("panicked")), "{}", self.logs());
         Ok(tally)
     }

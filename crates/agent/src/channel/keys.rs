@@ -1,4 +1,4 @@
-//! The keys of the three kinds of channel.
+//! The keys of each kind of channel.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,14 +9,17 @@ use tx::{Durability, FileOptions, FillLimit, MemoryOptions};
 use super::{ChannelSetup, DiskSetup, Storage};
 use crate::{ByteSize, Kind, Settings};
 
-pub(crate) fn kinds() -> [Kind<ChannelSetup>; 3] {
-    [
+pub(crate) fn kinds() -> Vec<Kind<ChannelSetup>> {
+    vec![
         Kind::new("memory", "Keeps events in memory alone. A client is answered at once, and a crash loses what waits.", memory)
             .also_named(&["org.apache.flume.channel.MemoryChannel"]),
         Kind::new("file", "Keeps events in a log on disk. A client is answered after the sync.", file)
             .also_named(&["org.apache.flume.channel.file.FileChannel"]),
         Kind::new("hybrid", "Memory in front of a file channel. Everything on disk is older than everything that is only in memory, so events keep their order.", hybrid)
             .also_named(&["SPILLABLEMEMORY", "org.apache.flume.channel.SpillableMemoryChannel"]),
+        #[cfg(feature = "kafka")]
+        Kind::new("kafka", "Keeps events in a topic. A client is answered when the brokers have them. Agents with one group share its partitions. [Inputs](inputs.md#the-kafka-channel) says how it differs from the others.", kafka)
+            .also_named(&["org.apache.flume.channel.kafka.KafkaChannel"]),
     ]
 }
 
@@ -85,13 +88,30 @@ fn byte_capacity(settings: &mut Settings) -> u64 {
 const CAPACITY: &str = "The most events that it holds, those being put or taken included.";
 
 fn memory(settings: &mut Settings) -> ChannelSetup {
+    in_memory(settings, CAPACITY, ["100", "100"], |_, options| Storage::Memory(options))
+}
+
+#[cfg(feature = "kafka")]
+fn kafka(settings: &mut Settings) -> ChannelSetup {
+    let help = "The most events on their way to the brokers, and again the most that are fetched ahead. The topic has no such limit.";
+    in_memory(settings, help, ["100000", "10000"], |settings, options| {
+        Storage::Kafka(Box::new(crate::kafka::channel::Options::configure(settings, options)))
+    })
+}
+
+fn in_memory(
+    settings: &mut Settings,
+    help: &str,
+    [default_capacity, default_batch]: [&'static str; 2],
+    storage: fn(&mut Settings, MemoryOptions) -> Storage,
+) -> ChannelSetup {
     let mut options = MemoryOptions::default();
-    options.capacity = count_or_default(settings, "capacity", CAPACITY, "100");
+    options.capacity = count_or_default(settings, "capacity", help, default_capacity);
     let Common { max_batch_events, keep_alive, replay_limit, lease_timeout } =
-        common(settings, options.capacity, "100");
+        common(settings, options.capacity, default_batch);
     (options.max_batch_events, options.lease_timeout) = (max_batch_events, lease_timeout);
     options.byte_capacity = byte_capacity(settings);
-    ChannelSetup { storage: Storage::Memory(options), keep_alive, replay_limit, disk: None }
+    ChannelSetup { storage: storage(settings, options), keep_alive, replay_limit, disk: None }
 }
 
 fn file(settings: &mut Settings) -> ChannelSetup {

@@ -26,6 +26,8 @@ pub(crate) enum Storage {
     Memory(MemoryOptions),
     File(FileOptions),
     Hybrid(HybridOptions),
+    #[cfg(feature = "kafka")]
+    Kafka(Box<crate::kafka::channel::Options>),
 }
 
 /// What a channel's keys say, before its name and its neighbours are known.
@@ -77,6 +79,8 @@ impl ChannelPlan {
     pub(crate) fn file(&self) -> Option<&FileOptions> {
         match &self.storage {
             Storage::Memory(_) => None,
+            #[cfg(feature = "kafka")]
+            Storage::Kafka(_) => None,
             Storage::File(file) | Storage::Hybrid(HybridOptions { file, .. }) => Some(file),
         }
     }
@@ -95,29 +99,50 @@ impl ChannelPlan {
             Storage::Memory(options) => options.max_batch(),
             Storage::File(options) => options.max_batch(),
             Storage::Hybrid(options) => options.max_batch(),
+            #[cfg(feature = "kafka")]
+            Storage::Kafka(options) => options.memory.max_batch(),
         }
     }
 
     pub(crate) fn lease_timeout(&self) -> Duration {
         match &self.storage {
             Storage::Memory(options) => options.lease_timeout,
+            #[cfg(feature = "kafka")]
+            Storage::Kafka(options) => options.memory.lease_timeout,
             Storage::File(file) | Storage::Hybrid(HybridOptions { file, .. }) => file.lease_timeout,
         }
     }
 
     pub(crate) fn open(&self) -> anyhow::Result<Arc<dyn Channel>> {
-        let opened = match &self.storage {
-            Storage::Memory(options) => {
-                MemoryChannel::new(options).map(|channel| Arc::new(channel) as _)
-            }
-            Storage::File(options) => {
-                FileChannel::open(options).map(|channel| Arc::new(channel) as _)
-            }
-            Storage::Hybrid(options) => {
-                HybridChannel::open(options).map(|channel| Arc::new(channel) as _)
-            }
+        let open = || -> anyhow::Result<Arc<dyn Channel>> {
+            Ok(match &self.storage {
+                Storage::Memory(options) => Arc::new(MemoryChannel::new(options).map_err(explain)?),
+                Storage::File(options) => Arc::new(FileChannel::open(options).map_err(explain)?),
+                Storage::Hybrid(options) => {
+                    Arc::new(HybridChannel::open(options).map_err(explain)?)
+                }
+                #[cfg(feature = "kafka")]
+                Storage::Kafka(options) => {
+                    Arc::new(crate::kafka::channel::KafkaChannel::open(&self.name, options)?)
+                }
+            })
         };
-        opened.map_err(explain).with_context(|| format!("cannot open channel {}", self.name))
+        open().with_context(|| format!("cannot open channel {}", self.name))
+    }
+
+    /// Where its events are, for people.
+    pub(crate) fn place(&self) -> String {
+        match &self.storage {
+            Storage::Memory(_) => "memory".to_owned(),
+            Storage::File(file) | Storage::Hybrid(HybridOptions { file, .. }) => file
+                .data_dirs
+                .iter()
+                .map(|dir| dir.display().to_string())
+                .collect::<Vec<_>>()
+                .join(", "),
+            #[cfg(feature = "kafka")]
+            Storage::Kafka(options) => format!("topic {}", options.topic()),
+        }
     }
 }
 

@@ -53,13 +53,7 @@ pub(super) fn describe(plan: &Plan) {
         };
         let sources = list(feeds.map(|source| source.name.as_str()).collect(), "(no source)");
         let sinks = list(drains.map(|sink| sink.name.as_str()).collect(), "(no sink)");
-        let place = channel.file().map_or("memory".to_owned(), |file| {
-            file.data_dirs
-                .iter()
-                .map(|dir| dir.display().to_string())
-                .collect::<Vec<_>>()
-                .join(", ")
-        });
+        let place = channel.place();
         say(format_args!("  {sources} -> {} (in {place}) -> {sinks}", channel.name));
     }
 }

@@ -52,6 +52,10 @@ fn missing(what: &str, name: &str, known: Vec<&str>) -> Diagnostic {
             Diagnostic::error(format!("Penstock has no {what} of Flume's type `{name}`"))
                 .help(format!("{nearest}; or {tier}"))
         }
+        _ if (is_flumes || !is_class) && lower.contains("kafka") && !cfg!(feature = "kafka") => {
+            Diagnostic::error(format!("this build has no Kafka {what}"))
+                .help("build it with the `kafka` feature")
+        }
         _ if is_flumes => {
             Diagnostic::error(format!("Penstock has no {what} of Flume's type `{name}`")).help(all)
         }

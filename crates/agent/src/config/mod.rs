@@ -12,6 +12,7 @@ mod plan;
 mod properties;
 mod settings;
 mod substitute;
+mod topics;
 mod value;
 
 use defines::Defines;

@@ -36,6 +36,7 @@ pub(crate) struct SourcePlan {
     pub route: Arc<Route>,
     /// Indexes into the plan's channels.
     pub channels: Vec<usize>,
+    pub topic_header: Option<String>,
 }
 
 pub(crate) struct SinkPlan {
@@ -149,7 +150,13 @@ impl Wiring<'_> {
         let source = configure(settings, "source", &registry.sources);
         let channels = names.iter().filter_map(|name| self.connect(settings, "channels", name));
         let channels = channels.collect();
-        Some(SourcePlan { name, source: source?, route: Arc::new(route), channels })
+        Some(SourcePlan {
+            name,
+            source: source?,
+            route: Arc::new(route),
+            channels,
+            topic_header: settings.topic_header.take(),
+        })
     }
 
     fn sink(&self, name: String, settings: &mut Settings, registry: &Registry) -> Option<SinkPlan> {
@@ -241,7 +248,10 @@ pub(crate) fn plan(
     }
     for name in &keys.sinks {
         let mut settings = layout.component("sinks", name);
-        sinks.extend(wiring.sink(name.clone(), &mut settings, registry));
+        let sink = wiring.sink(name.clone(), &mut settings, registry);
+        sinks.extend(
+            sink.inspect(|sink| super::topics::check(&mut settings, sink.channel, &sources)),
+        );
         diagnostics.extend(settings.finish());
     }
     for name in &keys.groups {

@@ -44,6 +44,8 @@ pub struct Settings {
     pub(crate) batch: Option<(&'static str, usize)>,
     /// The addresses that the component listens on, each with its key.
     pub(crate) listens: Vec<(&'static str, Transport, Address)>,
+    /// The header in which a Kafka source names its topic, or a Kafka sink looks for one.
+    pub(crate) topic_header: Option<String>,
     diagnostics: Vec<Diagnostic>,
     pub(super) defines: Defines,
     /// Of all that the component was made from, to tell whether a reload changes it.
@@ -81,6 +83,7 @@ impl Settings {
             declared: Vec::new(),
             batch: None,
             listens: Vec::new(),
+            topic_header: None,
             diagnostics: Vec::new(),
         }
     }
@@ -220,6 +223,11 @@ impl Settings {
 
     pub(crate) fn place(&self, key: &str) -> Option<&Place> {
         self.values.get(key).map(|property| &property.place)
+    }
+
+    /// The component's name, such as `r1`.
+    pub fn component_name(&self) -> &str {
+        self.prefix.rsplit('.').next().unwrap_or_default()
     }
 
     pub(crate) fn full_name(&self, key: &str) -> String {

@@ -69,7 +69,7 @@ impl Agent {
             ..Metrics::default()
         };
         let mut started = Vec::new();
-        for SourcePlan { name, source, route, channels: wired } in &plan.sources {
+        for SourcePlan { name, source, route, channels: wired, .. } in &plan.sources {
             let outlet = |(place, &index): (usize, &usize)| {
                 let ChannelPlan { name, keep_alive, replay_limit, .. } = &plan.channels[index];
                 Outlet {
@@ -102,6 +102,8 @@ impl Agent {
         for (ChannelPlan { name, storage, .. }, channel) in plan.channels.iter().zip(&channels) {
             let tiers = match storage {
                 Storage::Memory(_) => Tiers::Memory,
+                #[cfg(feature = "kafka")]
+                Storage::Kafka(_) => Tiers::Memory,
                 Storage::File(_) => Tiers::Disk,
                 Storage::Hybrid(_) => Tiers::Both,
             };

@@ -81,7 +81,7 @@ fn configure(settings: &mut Settings) -> SinkSetup {
         Ok(HttpSink { config: config.clone(), client, discards: Throttle::default() })
     });
     let deadline = 4 * (connect_timeout + request_timeout);
-    SinkSetup { figures, ..setup.batch_size(batch_size).deadline(deadline) }
+    setup.batch_size(batch_size).deadline(deadline).with_figures(figures)
 }
 
 fn request_headers(settings: &mut Settings, is_json: bool) -> HeaderMap {

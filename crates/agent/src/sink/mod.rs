@@ -1,6 +1,7 @@
 //! Sinks: where events leave. A sink never sees a transaction.
 
 mod delivery;
+#[cfg(feature = "kafka")]
 pub(crate) mod escapes;
 mod file_roll;
 mod group;
@@ -97,6 +98,10 @@ impl SinkSetup {
     pub fn deadline(self, deadline: Duration) -> Self {
         Self { deadline: Some(deadline), ..self }
     }
+
+    pub(crate) fn with_figures(self, figures: Figures) -> Self {
+        Self { figures, ..self }
+    }
 }
 
 impl std::fmt::Debug for SinkSetup {
@@ -107,6 +112,8 @@ impl std::fmt::Debug for SinkSetup {
 
 pub(crate) fn kinds() -> Vec<Kind<SinkSetup>> {
     let mut kinds = vec![rpc::avro_kind(), rpc::thrift_kind(), http::kind(), file_roll::kind()];
+    #[cfg(feature = "kafka")]
+    kinds.push(crate::kafka::sink::kind());
     kinds.extend([simple::logger_kind(), simple::null_kind()]);
     kinds
 }

@@ -80,7 +80,7 @@ impl Door {
             return false;
         }
         let Clients { max_connections, connections, timeout, .. } = intake.clients();
-        while tokio::time::timeout(*timeout, stream.readable()).await.is_err() {
+        while tokio::time::timeout(*timeout, stream.peek(&mut [0])).await.is_err() {
             if !self.keeps_silent {
                 return false;
             }

@@ -93,7 +93,7 @@ impl std::fmt::Display for Refusal {
             PutError::TooLarge { size, limit } if size.events > limit.events => {
                 " (transactionCapacity)"
             }
-            PutError::TooLarge { .. } => " (its segment size or byteCapacity)",
+            PutError::TooLarge { .. } => " (its segment size, byteCapacity or max.request.size)",
             _ => "",
         };
         write!(f, "channel {}: {}{setting}", self.channel, self.error)

@@ -49,6 +49,8 @@ pub(crate) fn kinds() -> Vec<Kind<Box<dyn Source>>> {
         netcat::kind(),
         netcat_udp::kind(),
     ];
+    #[cfg(feature = "kafka")]
+    let network = network.into_iter().chain([crate::kafka::source::kind()]).collect();
     let generators = vec![generate::sequence_kind(), generate::stress_kind()];
     [network, files::kinds(), syslog::kinds(), generators].into_iter().flatten().collect()
 }

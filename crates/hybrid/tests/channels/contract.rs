@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
 use rstest::rstest;
-use tx::{BatchBuilder, Bound, CommitError, PutError, TakeError};
+use tx::{Bound, CommitError, PutError, TakeError};
 
 use crate::Kind::*;
 use crate::*;
@@ -14,56 +14,13 @@ fn poll<F: Future>(future: std::pin::Pin<&mut F>) -> Poll<F::Output> {
 }
 
 #[rstest]
-fn headers_and_bodies_come_out_as_they_went_in(
+fn the_cases_that_need_no_clock_hold(
     #[values(Memory, File, Hybrid, HybridAckMemory, HybridNoMemory)] kind: Kind,
 ) {
-    let channel = Fixture::new(kind).open();
-    let long = "v".repeat(300);
-    let headers = [("城市", "北京"), ("empty", ""), ("long", &long)];
-    let mut builder = BatchBuilder::default();
-    builder.push(headers, b"\0\xff\n");
-    builder.push_body(b"");
-    channel.put(builder.finish(), WAIT).unwrap();
-
-    let take = take(&*channel, 10);
-    let events: Vec<_> =
-        take.events().map(|event| (event.headers().collect(), event.body())).collect();
-    assert_eq!(events, [(headers.to_vec(), &b"\0\xff\n"[..]), (vec![], b"")]);
-}
-
-#[rstest]
-fn events_keep_their_order_across_batches_and_rollbacks(
-    #[values(Memory, File, Hybrid, HybridAckMemory, HybridNoMemory)] kind: Kind,
-) {
-    let channel = Fixture::new(kind).open();
-    put(&*channel, 0..90);
-    assert_eq!(deliver(&*channel, 7), seq(0..7));
-    let (first, second) = (take(&*channel, 13), take(&*channel, 5));
-    first.rollback();
-    drop(second);
-    assert_eq!(drain(&*channel), seq(7..90));
-}
-
-#[rstest]
-fn part_of_a_take_can_be_committed(
-    #[values(Memory, File, Hybrid, HybridAckMemory, HybridNoMemory)] kind: Kind,
-) {
-    let channel = Fixture::new(kind).open();
-    put(&*channel, 0..20);
-    take(&*channel, 15).commit_only([12..99, 0..3, 2..4, 9..11]).unwrap();
-    assert_eq!(drain(&*channel), [seq(4..9), seq(11..12), seq(15..20)].concat());
-}
-
-#[rstest]
-fn a_take_obeys_its_byte_limit_but_always_has_an_event(
-    #[values(Memory, File, Hybrid, HybridAckMemory, HybridNoMemory)] kind: Kind,
-) {
-    let channel = Fixture::new(kind).open();
-    put(&*channel, 0..20);
-    let by_bytes = |bytes| channel.take(Size { events: 50, bytes }, WAIT).unwrap();
-    let (first, second) = (by_bytes(batch(0..12).size().bytes + 1), by_bytes(1));
-    assert_eq!((numbers(&first), numbers(&second)), (seq(0..12), seq(12..13)));
-    assert_eq!(drain(&*channel), seq(13..20));
+    for (name, case) in CASES {
+        println!("{name}");
+        case(&*Fixture::new(kind).open(), &|| {});
+    }
 }
 
 #[rstest]
@@ -114,16 +71,6 @@ fn what_can_never_fit_is_refused_at_once(
     assert!(matches!(permit.put(batch(0..2)), Err(PutError::TooLarge { .. })));
     assert_eq!(fixture.sim.now(), before);
     assert_eq!(channel.stats().inflight_puts, 0);
-}
-
-#[rstest]
-fn an_empty_batch_is_safe_at_once(
-    #[values(Memory, File, Hybrid, HybridAckMemory, HybridNoMemory)] kind: Kind,
-) {
-    let channel = Fixture::new(kind).open();
-    let receipt = channel.reserve(Size::default(), WAIT).unwrap().put(Batch::default()).unwrap();
-    assert!(matches!(receipt.try_safe(), Some(Ok(()))));
-    assert_eq!(drain(&*channel), []);
 }
 
 #[rstest]
@@ -189,20 +136,6 @@ fn a_late_commit_counts_once_and_a_late_rollback_does_nothing(
     renewed.commit().unwrap();
     assert_eq!(drain(&*channel), seq(18..60));
     assert_eq!(channel.stats().taken, 60);
-}
-
-#[rstest]
-fn a_panicking_taker_rolls_back(
-    #[values(Memory, File, Hybrid, HybridAckMemory, HybridNoMemory)] kind: Kind,
-) {
-    let channel = Fixture::new(kind).open();
-    put(&*channel, 0..5);
-    let panicked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-        let _take = take(&*channel, 5);
-        panic!("the sink's own bug");
-    }));
-    assert!(panicked.is_err());
-    assert_eq!(drain(&*channel), seq(0..5));
 }
 
 #[rstest]

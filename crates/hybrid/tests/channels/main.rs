@@ -1,5 +1,6 @@
 //! Every kind of channel, through the `Channel` trait. This crate is the lowest that sees them all.
 
+mod common;
 mod contract;
 mod durable;
 mod fan_out;
@@ -12,15 +13,14 @@ use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
+use common::*;
 use hybrid::{Ack, HybridChannel, HybridOptions};
-use tx::{Batch, Channel, Environment, FileChannel, MemoryChannel, MemoryOptions, Size, Take};
+use tx::{Batch, Channel, Environment, FileChannel, MemoryChannel, MemoryOptions, Size};
 use wal_core::sim::Simulation;
 
 const CAPACITY: u64 = 100;
-const MAX_BATCH: usize = 50;
 const SEGMENT: u64 = 32 << 10;
 const LEASE: Duration = Duration::from_secs(60);
-const WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -89,50 +89,4 @@ impl Fixture {
         self.sim.disk().restart();
         self.open()
     }
-}
-
-/// Events of 500 bytes that name themselves.
-fn batch(numbers: Range<u64>) -> Batch {
-    numbers.map(|number| format!("{number:0500}")).collect()
-}
-
-/// Puts the events ten at a time.
-fn put(channel: &dyn Channel, numbers: Range<u64>) {
-    for start in numbers.clone().step_by(10) {
-        channel.put(batch(start..numbers.end.min(start + 10)), WAIT).expect("there is room");
-    }
-}
-
-fn numbers(take: &Take) -> Vec<u64> {
-    let number =
-        |event: tx::Event<'_>| String::from_utf8_lossy(event.body()).parse().expect("it is intact");
-    take.events().map(number).collect()
-}
-
-fn take(channel: &dyn Channel, events: usize) -> Take {
-    channel.take(Size::events(events), WAIT).expect("the channel reads")
-}
-
-/// Takes and commits this many events, or all that come.
-fn deliver(channel: &dyn Channel, most: usize) -> Vec<u64> {
-    let mut delivered = Vec::new();
-    while delivered.len() < most {
-        let take = take(channel, most - delivered.len());
-        if take.is_empty() {
-            break;
-        }
-        delivered.extend(numbers(&take));
-        take.commit().expect("the commit is recorded");
-    }
-    let stats = channel.stats();
-    assert_eq!(stats.recovered + stats.put, stats.taken + stats.lost + stats.depth);
-    delivered
-}
-
-fn drain(channel: &dyn Channel) -> Vec<u64> {
-    deliver(channel, usize::MAX)
-}
-
-fn seq(numbers: Range<u64>) -> Vec<u64> {
-    numbers.collect()
 }

@@ -35,6 +35,13 @@ pub(crate) struct Contract {
     pub hops_repeat: bool,
 }
 
+impl Contract {
+    /// For events that pass several agents, or come from a source that replays.
+    pub(crate) fn across_hops() -> Self {
+        Self { unordered: true, hops_repeat: true, ..Self::default() }
+    }
+}
+
 /// How a process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stop {

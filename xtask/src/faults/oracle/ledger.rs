@@ -1,6 +1,6 @@
 //! What the oracle remembers of each batch and event, and the checks on it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -54,6 +54,8 @@ pub(super) struct Ledger {
     pub exposed_since: Option<Instant>,
     pub reported: u64,
     pub reported_exactly: u64,
+    /// By producer.
+    pub repeats: BTreeMap<usize, u64>,
     producers: Vec<Producer>,
     puts: Vec<Put>,
     held: BTreeSet<EventId>,
@@ -129,6 +131,10 @@ impl Ledger {
         }
     }
 
+    pub(super) fn safe_events(&self) -> impl Iterator<Item = EventId> {
+        self.puts.iter().filter(|put| put.answer == Answer::Safe).flat_map(Put::ids)
+    }
+
     pub(super) fn resend(&mut self, index: usize) {
         self.durable_puts = self.durable_puts.min(index);
         let put = &mut self.puts[index];
@@ -163,6 +169,9 @@ impl Ledger {
         let (allowed, reordered) = (event.credit > 0, event.passed && !event.any_order);
         (event.credit, event.passed) = (event.credit.saturating_sub(1), false);
         self.tally.repeated += u64::from(event.delivered);
+        if event.delivered {
+            *self.repeats.entry(id.producer).or_default() += 1;
+        }
         self.tally.reordered += u64::from(reordered);
         let put = &mut self.puts[event.put];
         put.proved_durable |= !self.contract.delivers_early;

@@ -5,6 +5,7 @@
 
 mod body;
 mod contract;
+mod files;
 mod ledger;
 #[cfg(test)]
 mod tests;
@@ -153,6 +154,11 @@ impl Oracle {
         let mut ledger = self.ledger();
         ledger.reported += events;
         ledger.reported_exactly += if possibly_delivered { 0 } else { events };
+    }
+
+    /// How many of one producer's events were delivered more than once.
+    pub(crate) fn repeats_of(&self, producer: usize) -> u64 {
+        self.ledger().repeats.get(&producer).copied().unwrap_or(0)
     }
 
     /// The verdict, once the channel has been drained.

@@ -14,6 +14,7 @@ mod output;
 mod rig;
 mod segments;
 pub(super) mod soak;
+pub(super) mod tail;
 pub(super) mod tiers;
 pub(crate) mod volume;
 

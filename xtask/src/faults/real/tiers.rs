@@ -69,7 +69,7 @@ fn failing_links(tiers: &Tiers, client: &Producer) -> Result<u64> {
         }
         tiers.links.iter().for_each(|link| link.set(State::Sound));
         client.sends(100)?;
-        tiers.wait_for_output(client.acknowledged())?;
+        tiers.wait_for_output()?;
     }
     Ok((LINK_FAULTS.len() * tiers.links.len()) as u64)
 }

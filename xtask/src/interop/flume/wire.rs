@@ -2,14 +2,13 @@
 //! protocol, and must arrive unchanged.
 
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::sdk::Sdk;
 use crate::agent::{Node, Program, free_ports, keys, scratch, wait_until};
-use crate::java::{Project, output};
+use crate::java::{Project, STORE_PASSWORD, make_stores};
 
 struct Route {
     name: &'static str,
@@ -41,37 +40,13 @@ const ROUTES: [Route; 9] = [
     Route { name: "thrift-tls", protocol: "thrift", store: Some("JKS"), ..PLAIN },
 ];
 const EVENTS: usize = 2000;
-const PASSWORD: &str = "changeit";
-
-/// A self-signed key and a truststore, as Flume's guide has users make them.
-fn make_stores(dir: &Path, kind: &str) -> Result<()> {
-    let steps = [
-        format!(
-            "-genkeypair -keyalg RSA -dname CN=collector -keypass {PASSWORD} -keystore key.{kind}"
-        ),
-        format!("-exportcert -file certificate -keystore key.{kind}"),
-        format!("-importcert -noprompt -file certificate -keystore trust.{kind}"),
-    ];
-    steps.iter().try_for_each(|step| {
-        let mut keytool = Command::new("keytool");
-        keytool.args(step.split(' ')).args([
-            "-alias",
-            "own",
-            "-storetype",
-            kind,
-            "-storepass",
-            PASSWORD,
-        ]);
-        output(keytool.current_dir(dir)).map(drop)
-    })
-}
 
 impl Route {
     /// `side` is `key` for a server and `trust` for a client.
     fn wire_keys(&self, dir: &Path, side: &str) -> String {
         let tls = self.store.map(|kind| {
             let file = dir.join(format!("{side}.{kind}"));
-            format!("ssl = true; {side}store = {}; {side}store-password = {PASSWORD}; {side}store-type = {kind}", file.display())
+            format!("ssl = true; {side}store = {}; {side}store-password = {STORE_PASSWORD}; {side}store-type = {kind}", file.display())
         });
         format!("{}; {}", self.shared, tls.unwrap_or_default())
     }

@@ -1,6 +1,6 @@
 //! TLS from Flume's keys, which fall back on Java's system properties and then the environment.
 
-mod keystore;
+pub(crate) mod keystore;
 mod suites;
 mod trust;
 
@@ -55,14 +55,23 @@ fn provider() -> rustls::crypto::CryptoProvider {
 
 fn setting(settings: &mut Settings, names: Names, help: &str) -> Option<String> {
     let (key, older, property, variable) = names;
-    let variable = format!("FLUME_SSL_{variable}");
     let own = settings.key(key, help).also_named(older);
-    let own = own.optional(&format!("`-D{property}`, `${variable}`"));
-    let value = own
-        .or(settings.system(property).map(String::from))
-        .or_else(|| std::env::var(variable).ok());
+    let own = own.optional(&format!("`-D{property}`, `$FLUME_SSL_{variable}`"));
+    own.or(global(settings, names))
+}
+
+fn global(settings: &mut Settings, (.., property, variable): Names) -> Option<String> {
+    let value = settings.system(property).map(String::from);
+    let value = value.or_else(|| std::env::var(format!("FLUME_SSL_{variable}")).ok());
     settings.depends_on(&value);
     value
+}
+
+/// The path and the password of the whole agent's keystore, and of its truststore.
+#[cfg(feature = "kafka")]
+pub(crate) fn global_stores(settings: &mut Settings) -> [[Option<String>; 2]; 2] {
+    [KEYSTORE, TRUSTSTORE]
+        .map(|[path, password, _]| [path, password].map(|names| global(settings, names)))
 }
 
 /// A file of keys or certificates.

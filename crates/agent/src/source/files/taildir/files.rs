@@ -37,12 +37,40 @@ pub(super) struct Files {
     intake: Intake,
 }
 
-/// Whether a name is what rotating the other could make of it: `a.log.1` or `a-1.log` of `a.log`.
-fn is_rotation_of(name: &Path, original: &Path) -> bool {
-    let (name, stem) =
-        (name.file_name().unwrap_or_default(), original.file_stem().unwrap_or_default());
-    let rest = name.as_bytes().strip_prefix(stem.as_bytes());
-    rest.is_some_and(|rest| rest.first().is_none_or(|byte| !byte.is_ascii_alphanumeric()))
+/// What the file may have been rotated from: `a.log.1` and `a-1.log` give the stem of `a.log`.
+fn stems(path: &Path) -> impl Iterator<Item = &[u8]> {
+    let name = path.file_name().unwrap_or_default().as_bytes();
+    let is_end = |end: &usize| name.get(*end).is_none_or(|byte| !byte.is_ascii_alphanumeric());
+    (1..=name.len()).filter(is_end).map(|end| &name[..end])
+}
+
+fn stem(path: &Path) -> &[u8] {
+    path.file_stem().unwrap_or_default().as_bytes()
+}
+
+/// The tails by their directories and stems. One that is truncated may have its copy anywhere.
+struct Families(HashMap<(Option<PathBuf>, Vec<u8>), Vec<u64>>);
+
+impl Families {
+    fn of(tails: &BTreeMap<u64, Tail>) -> Self {
+        let mut all = HashMap::<_, Vec<_>>::new();
+        for (key, tail) in tails {
+            let directory =
+                tail.path.parent().filter(|_| !matches!(tail.place, Place::Truncated(_)));
+            all.entry((directory.map(Path::to_owned), stem(&tail.path).to_vec()))
+                .or_default()
+                .push(*key);
+        }
+        Self(all)
+    }
+
+    /// Those that a file may be a rotation of, in its directory or the one above.
+    fn relatives(&self, path: &Path) -> Vec<u64> {
+        let directories = path.ancestors().skip(1).take(2).map(Some).chain([None]);
+        let places = directories
+            .flat_map(|own| stems(path).map(move |stem| (own.map(Path::to_owned), stem.to_vec())));
+        places.filter_map(|place| self.0.get(&place)).flatten().copied().collect()
+    }
 }
 
 impl Files {
@@ -129,10 +157,11 @@ impl Files {
         // An empty file has nothing to lose yet, and may be a copy that has just begun.
         new.retain(|found| found.version.size > 0);
         new.sort_by_key(|found| found.version);
-        let older: Vec<_> =
-            if new.is_empty() { Vec::new() } else { self.tails.keys().copied().collect() };
+        let older = (!new.is_empty()).then(|| Families::of(&self.tails));
         for found in new {
-            if let Err(error) = self.admit(&found, &older, start) {
+            let relatives =
+                older.as_ref().map(|older| older.relatives(&found.path)).unwrap_or_default();
+            if let Err(error) = self.admit(&found, &relatives, start) {
                 self.intake.report_bad_input(format_args!(
                     "cannot read {}: {error}",
                     found.path.display()
@@ -174,11 +203,11 @@ impl Files {
         }
     }
 
-    /// `older` are the tails from before this listing.
+    /// `relatives` are tails from before this listing.
     fn admit(
         &mut self,
         found: &Found,
-        older: &[u64],
+        relatives: &[u64],
         start: &mut dyn FnMut(&Found, &File) -> io::Result<Mark>,
     ) -> io::Result<()> {
         let Found { path, group, identity, version } = found;
@@ -194,11 +223,8 @@ impl Files {
             );
             return Ok(());
         }
-        let is_relative =
-            |key: &&u64| self.tails.get(key).is_some_and(|tail| is_rotation_of(path, &tail.path));
-        let relatives: Vec<u64> = older.iter().filter(is_relative).copied().collect();
         let mut mirrors = false;
-        for &key in &relatives {
+        for &key in relatives {
             mirrors |= self.is_mirrored(key, &file, version.size)?;
             if self.adopt(key, found, &file)? {
                 self.held.remove(identity);
@@ -219,8 +245,9 @@ impl Files {
         tail.see(*version);
         let family = relatives.iter().filter_map(|key| Some((*key, self.tails.get(key)?)));
         let behind = family.filter(|(_, other)| other.unread() > 0 && other.version <= *version);
-        let behind = behind
-            .filter(|(_, other)| other.place != Place::Listed || is_rotation_of(&other.path, path));
+        let behind = behind.filter(|(_, other)| {
+            other.place != Place::Listed || stems(&other.path).any(|own| own == stem(path))
+        });
         tail.follows = behind
             .max_by_key(|(_, other)| other.version)
             .map(|(key, other)| (key, other.version.size));

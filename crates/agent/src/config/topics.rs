@@ -1,0 +1,33 @@
+//! A Kafka source's topic header makes a Kafka sink write each record back to where it came from.
+
+use tx::BatchBuilder;
+
+use super::{Settings, SourcePlan};
+
+const PROBE: &str = "the source's topic";
+
+/// Warns if a source of this sink's channel sets the header that the sink obeys, and no
+/// interceptor changes it.
+pub(super) fn check(sink: &mut Settings, channel: usize, sources: &[SourcePlan]) {
+    let Some(header) = sink.topic_header.clone() else { return };
+    let keeps_it = |source: &&SourcePlan| {
+        let mut batch = BatchBuilder::default();
+        batch.push([(&header, PROBE)], b"");
+        let left = source.route.intercept(batch.finish(), usize::MAX).batch;
+        left.events().all(|event| event.header(&header) == Some(PROBE))
+    };
+    let feeding = sources.iter().filter(|source| source.channels.contains(&channel));
+    if let Some(source) =
+        feeding.filter(|source| source.topic_header.as_ref() == Some(&header)).find(keeps_it)
+    {
+        let problem = format!(
+            "gives way to source {}'s header `{header}`, so events go back to the topic that they came from",
+            source.name
+        );
+        sink.warn(
+            "kafka.topic",
+            problem,
+            "set `allowTopicOverride = false`, or the source's `setTopicHeader = false`",
+        );
+    }
+}
