@@ -34,7 +34,8 @@ impl Oracle {
     /// The verdict on these directories, once nothing more is sent.
     pub(crate) fn judge_files(&self, dirs: &[PathBuf]) -> Result<Tally> {
         let arrived = self.wait_for_files(dirs);
-        self.delivered(lines(dirs)?);
+        // One at a time, or a repeat within them would not count as one.
+        lines(dirs)?.into_iter().for_each(|line| self.delivered([line]));
         let (tally, verdict) = self.finish();
         verdict.map_err(Into::into).and(arrived).map(|()| tally)
     }
