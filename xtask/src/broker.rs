@@ -72,8 +72,8 @@ impl Broker {
                 .arg("--config")
                 .arg(&config),
         )?;
-        let mut java = project.java();
-        java.args(["-XX:TieredStopAtLevel=4", "-Xmx1g", "kafka.Kafka"]).arg(&config);
+        let mut java = project.clone().optimised().java();
+        java.args(["-Xmx1g", "kafka.Kafka"]).arg(&config);
         let _process = Server::start(&mut java, &path.join("log"))?;
         let clients = Mutex::new(Dialogue::start(
             project.java().args(["Records", &format!("127.0.0.1:{plain}")]),

@@ -1,6 +1,5 @@
 //! `cargo xtask ci`: every check, the quickest first.
 
-use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
@@ -9,20 +8,25 @@ use anyhow::{Context, ensure};
 /// A check's name, the cargo subcommand that it needs installed if any, and its arguments.
 const CHECKS: &[(&str, Option<&str>, &str)] = &[
     ("rustfmt", Some("fmt"), "fmt --all --check"),
+    ("rivals' rustfmt", Some("fmt"), "fmt --check --manifest-path xtask/rivals/Cargo.toml"),
     ("clippy", Some("clippy"), "clippy --locked --workspace --all-targets -- --deny warnings"),
+    (
+        "no Kafka",
+        Some("clippy"),
+        "clippy --locked --package agent --no-default-features -- --deny warnings",
+    ),
     ("rustdoc", None, "doc --locked --workspace --no-deps --all-features"),
     // With all targets, each benchmark runs once too.
     ("tests", None, "test --locked --workspace --all-targets --no-fail-fast"),
     ("doc tests", None, "test --locked --workspace --doc"),
     ("faults", None, "xtask faults"),
     ("interop", None, "xtask interop"),
+    ("benchmark", None, "xtask bench --check"),
 ];
 
 fn cargo() -> Command {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo
-        .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))
-        .env("RUSTDOCFLAGS", "--deny warnings");
+    let mut cargo = crate::agent::cargo();
+    cargo.env("RUSTDOCFLAGS", "--deny warnings");
     cargo
 }
 

@@ -14,6 +14,7 @@ use crate::agent::{target, tethered, workspace};
 #[derive(Clone, Debug)]
 pub(crate) struct Project {
     class_path: String,
+    is_optimised: bool,
 }
 
 impl Project {
@@ -48,13 +49,19 @@ impl Project {
             ]);
             output(javac.args(["-cp", &class_path, "-d"]).arg(&built).args(files))?;
         }
-        Ok(Self { class_path })
+        Ok(Self { class_path, is_optimised: false })
     }
 
-    /// A JVM that starts quickly. Add any options of its own, the class, and the arguments.
+    /// Has its programs run fast, and not start quickly.
+    pub(crate) fn optimised(self) -> Self {
+        Self { is_optimised: true, ..self }
+    }
+
+    /// A JVM. Add any options of its own, the class, and the arguments.
     pub(crate) fn java(&self) -> Command {
         let mut java = tethered("java");
-        java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Dfile.encoding=UTF-8"]);
+        java.args((!self.is_optimised).then_some("-XX:TieredStopAtLevel=1"));
+        java.args(["-XX:+UseSerialGC", "-Dfile.encoding=UTF-8"]);
         java.args(["-cp", &self.class_path]);
         java
     }
@@ -94,7 +101,7 @@ pub(crate) struct Dialogue {
     input: ChildStdin,
     answers: Lines<BufReader<ChildStdout>>,
     errors: File,
-    _process: Server,
+    process: Server,
 }
 
 impl Dialogue {
@@ -106,7 +113,11 @@ impl Dialogue {
             .stderr(errors.try_clone()?)
             .spawn()?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).context("no pipes")?;
-        Ok(Self { input, answers: BufReader::new(output).lines(), errors, _process: Server(child) })
+        Ok(Self { input, answers: BufReader::new(output).lines(), errors, process: Server(child) })
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.process.0.id()
     }
 
     pub(crate) fn ask(&mut self, line: &str) -> Result<String> {
@@ -118,7 +129,7 @@ impl Dialogue {
         }
         let mut errors = String::new();
         self.errors.rewind().and_then(|()| self.errors.read_to_string(&mut errors))?;
-        bail!("the Java program ended: {errors}")
+        bail!("the program ended: {errors}")
     }
 }
 

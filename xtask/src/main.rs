@@ -1,6 +1,7 @@
 //! Penstock's automation, run as `cargo xtask`.
 
 mod agent;
+mod bench;
 mod broker;
 mod ci;
 mod faults;
@@ -16,6 +17,8 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Measures Penstock, its rivals and the disk, side by side.
+    Bench(bench::Arguments),
     /// Runs every check: formatting, lints, docs, tests, faults and interop.
     Ci,
     /// Injects faults into every kind of channel, and checks its promises.
@@ -44,6 +47,7 @@ fn in_ci() -> bool {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Interop(arguments) => interop::run(&arguments),
+        Task::Bench(arguments) => bench::run(&arguments),
         Task::Ci => ci::run(),
         Task::Faults(arguments) => faults::run(&arguments),
     };

@@ -17,6 +17,19 @@ pub(crate) fn target() -> Result<PathBuf> {
     Ok(std::path::absolute(dir)?)
 }
 
+/// Cargo, in the workspace.
+pub(crate) fn cargo() -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    // `cargo run` describes this package in these, and build scripts that watch them would rerun.
+    let is_ours =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_ours)) {
+        cargo.env_remove(name);
+    }
+    cargo.current_dir(workspace());
+    cargo
+}
+
 /// The release binary, built at the first call, or the one that `PENSTOCK_BIN` names.
 pub(crate) fn binary() -> Result<&'static Path> {
     static BINARY: LazyLock<Result<PathBuf>> = LazyLock::new(build);
@@ -28,15 +41,9 @@ fn build() -> Result<PathBuf> {
         return std::fs::canonicalize(path).context("PENSTOCK_BIN names no file");
     }
     let target = target()?;
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--release", "--quiet", "--target-dir"]).arg(&target);
-    // `cargo run` describes this package in these, and build scripts that watch them would rerun.
-    let is_ours =
-        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_ours)) {
-        cargo.env_remove(name);
-    }
-    let status = cargo.current_dir(workspace()).status().context("cannot run cargo")?;
+    let status =
+        cargo().args(["build", "--release", "--quiet", "--target-dir"]).arg(&target).status();
+    let status = status.context("cannot run cargo")?;
     ensure!(status.success(), "`cargo build --release` failed");
     Ok(target.join("release/penstock"))
 }

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-pub(crate) use self::build::{binary, scratch, target, workspace};
+pub(crate) use self::build::{binary, cargo, scratch, target, workspace};
 pub(crate) use self::gauges::{Metrics, Usage};
 pub(crate) use self::node::{Node, Program, free_ports, keys};
 
@@ -104,6 +104,10 @@ impl Agent {
 
     pub(crate) fn metrics(&self) -> Result<Metrics> {
         Metrics::scrape(self.address("monitoring")?)
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.child.id()
     }
 
     pub(crate) fn usage(&self) -> Result<Usage> {

@@ -139,6 +139,13 @@ impl Node {
         }
     }
 
+    pub(crate) fn pid(&self) -> Result<u32> {
+        Ok(match self.process.as_ref().context("it is not running")? {
+            Process::Penstock(agent) => agent.pid(),
+            Process::Flume(server) => server.0.id(),
+        })
+    }
+
     pub(crate) fn metric(&self, component: &str, name: &str) -> Result<u64> {
         self.agent()?.metrics()?.get(component, name)
     }

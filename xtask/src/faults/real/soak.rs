@@ -41,6 +41,7 @@ fn play(rig: &mut Rig, time: Duration) -> Result<()> {
         resident_bytes: mark.resident_bytes + (8 << 20),
         descriptors: mark.descriptors + 2,
         threads: mark.threads + 2,
+        ..mark
     };
     for number in (0..).take_while(|&number| number < WARM_UP || start.elapsed() < time) {
         cycle(rig)?;

@@ -31,6 +31,9 @@ pub(super) struct Entry {
     pub renamed: bool,
     pub identity: Identity,
     pub mark: Mark,
+    /// For a file that is being written: places just before, by which a copy that ends early is known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<Mark>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -161,8 +161,10 @@ impl Tail {
         self.see(version);
         self.exhausted = exhausted.filter(|_| batches.len() < config.batches_in_turn);
         if let Some((_, mark)) = batches.last() {
+            // The file's start tells nothing of a copy.
+            let before = std::mem::replace(&mut self.read, *mark);
             self.earlier.truncate(EARLIER_MARKS - 1);
-            self.earlier.push_front(std::mem::replace(&mut self.read, *mark));
+            self.earlier.push_front(if before.offset == 0 { batches[0].1 } else { before });
         }
         Ok(Turn::Read(batches))
     }

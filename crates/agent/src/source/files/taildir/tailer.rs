@@ -22,6 +22,8 @@ use crate::source::replay::Replay;
 const TICK: Duration = Duration::from_millis(50);
 /// Listing takes at most one part in this many of the time: unprompted, and after a change.
 const LISTING_SHARES: [u32; 2] = [50, 3];
+/// A file that has been quiet for longer was not read between a copy and its truncation.
+const BUSY: Duration = Duration::from_secs(5);
 const LIST_EVERY: Duration = Duration::from_millis(150);
 
 /// A tail's key, and a place in it.
@@ -69,7 +71,7 @@ impl Tailer {
     }
 
     fn resume(&mut self, Saved { entries, from_flume, groups }: Saved) {
-        for Entry { file, group, renamed, mut identity, mark } in entries {
+        for Entry { file, group, renamed, mut identity, mark, earlier } in entries {
             let path = PathBuf::from(file);
             let (directory, name) =
                 (path.parent().unwrap_or(&path), path.file_name().unwrap_or_default());
@@ -84,6 +86,7 @@ impl Tailer {
             {
                 self.files.add(Tail {
                     place: Place::Missing(0),
+                    earlier: earlier.into(),
                     ..Tail::new(identity, path, group, mark)
                 });
             }
@@ -281,6 +284,12 @@ impl Tailer {
             renamed: tail.place != Place::Listed,
             identity: tail.identity,
             mark: tail.safe,
+            earlier: tail
+                .earlier
+                .iter()
+                .filter(|mark| mark.offset < tail.safe.offset && tail.changed_at.elapsed() < BUSY)
+                .copied()
+                .collect(),
         };
         let names = groups.iter().map(|group| group.name.clone()).collect();
         match self.positions.save(names, tails.map(entry).collect()) {
