@@ -67,6 +67,15 @@ impl Project {
     }
 }
 
+/// Holds our Java sources to Google's style.
+pub(crate) fn lint() -> Result<()> {
+    let mut java = Project::build("checkstyle")?.java();
+    java.args(["com.puppycrawl.tools.checkstyle.Main", "-c", "/google_checks.xml"]);
+    let report = output(java.arg(workspace().join("xtask/java")))?;
+    ensure!(!report.contains("[WARN]"), "{report}");
+    Ok(())
+}
+
 /// Runs a program to its end, and gives what it printed.
 pub(crate) fn output(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();

@@ -15,6 +15,7 @@ use crate::Unavailable;
 type Part = (&'static str, fn() -> Result<()>);
 
 const PARTS: &[Part] = &[
+    ("checkstyle", crate::java::lint),
     ("flume-wire", flume::wire::run),
     ("flume-same", flume::same::run),
     ("flume-tiers", flume::tiers::run),
