@@ -51,7 +51,11 @@ pub(super) fn describe(plan: &Plan) {
         let list = |names: Vec<&str>, none: &str| {
             if names.is_empty() { none.to_owned() } else { names.join(", ") }
         };
-        let sources = list(feeds.map(|source| source.name.as_str()).collect(), "(no source)");
+        let rejects = plan.sinks.iter().filter(|sink| sink.dead_letter == Some(index));
+        let rejects: Vec<_> = rejects.map(|sink| format!("{}'s dead letters", sink.name)).collect();
+        let feeds =
+            feeds.map(|source| source.name.as_str()).chain(rejects.iter().map(String::as_str));
+        let sources = list(feeds.collect(), "(no source)");
         let sinks = list(drains.map(|sink| sink.name.as_str()).collect(), "(no sink)");
         let place = channel.place();
         say(format_args!("  {sources} -> {} (in {place}) -> {sinks}", channel.name));

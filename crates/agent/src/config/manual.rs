@@ -76,7 +76,7 @@ pub(crate) fn manual(registry: &Registry) -> String {
     page.push_str("\n## Channels\n\nKeys after `<agent>.channels.<name>.`. Every channel has a `type`. It may have only a source, or only a sink.\n");
     kinds(&mut page, &crate::channel::kinds(), sections);
     page.push_str(
-        "\n## Sinks\n\nKeys after `<agent>.sinks.<name>.`. Every sink has a `type`, and this:\n\n",
+        "\n## Sinks\n\nKeys after `<agent>.sinks.<name>.`. Every sink has a `type`, and these:\n\n",
     );
     keys(&mut page, &declared(plan::sink_keys));
     kinds(&mut page, &registry.sinks, sections);

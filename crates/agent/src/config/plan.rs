@@ -43,6 +43,7 @@ pub(crate) struct SinkPlan {
     pub name: String,
     pub setup: SinkSetup,
     pub channel: usize,
+    pub dead_letter: Option<usize>,
 }
 
 pub(super) struct AgentKeys {
@@ -103,8 +104,12 @@ pub(super) fn source_keys(settings: &mut Settings, registry: &Registry) -> (Vec<
     (channels, route)
 }
 
-pub(super) fn sink_keys(settings: &mut Settings) -> String {
-    settings.key("channel", "The one channel that it takes from.").required()
+/// A sink's channel, and its channel for dead letters.
+pub(super) fn sink_keys(settings: &mut Settings) -> (String, Option<String>) {
+    let channel = settings.key("channel", "The one channel that it takes from.").required();
+    let help = "A durable channel for the events that it [rejects](operations.md#rejected-events). \
+        That one needs no source or sink.";
+    (channel, settings.key("deadLetter", help).optional("they stay in its channel"))
 }
 
 struct Wiring<'a> {
@@ -159,13 +164,47 @@ impl Wiring<'_> {
         })
     }
 
-    fn sink(&self, name: String, settings: &mut Settings, registry: &Registry) -> Option<SinkPlan> {
-        let channel = sink_keys(settings);
+    fn sink(
+        &self,
+        name: String,
+        settings: &mut Settings,
+        registry: &Registry,
+        others: &[SinkPlan],
+    ) -> Option<SinkPlan> {
+        let (channel, dead_letter) = sink_keys(settings);
         let setup = configure(settings, "sink", &registry.sinks);
         let channel =
             (!channel.is_empty()).then(|| self.connect(settings, "channel", &channel))??;
-        Some(SinkPlan { name, setup: setup?, channel })
+        settings.batch = None;
+        let dead_letter = dead_letter.and_then(|name| self.connect(settings, "deadLetter", &name));
+        if let Some(target) = dead_letter {
+            if matches!(self.channels[target].storage, channel::Storage::Memory(_)) {
+                settings.error(
+                    "deadLetter",
+                    "is a memory channel",
+                    "name one that outlasts a crash",
+                );
+            } else if leads_to(target, channel, others) {
+                let help = "name a channel from which no sink's dead letters come back";
+                settings.error("deadLetter", "would send events round in a circle", help);
+            }
+        }
+        Some(SinkPlan { name, setup: setup?, channel, dead_letter })
     }
+}
+
+/// Whether dead letters can get from one channel to another.
+fn leads_to(from: usize, to: usize, sinks: &[SinkPlan]) -> bool {
+    let (mut reached, mut next) = (vec![from], 0);
+    while let Some(&channel) = reached.get(next) {
+        for target in
+            sinks.iter().filter(|sink| sink.channel == channel).filter_map(|sink| sink.dead_letter)
+        {
+            reached.extend((!reached.contains(&target)).then_some(target));
+        }
+        next += 1;
+    }
+    reached.contains(&to)
 }
 
 /// The addresses that sources listen on, each with its source.
@@ -248,7 +287,7 @@ pub(crate) fn plan(
     }
     for name in &keys.sinks {
         let mut settings = layout.component("sinks", name);
-        let sink = wiring.sink(name.clone(), &mut settings, registry);
+        let sink = wiring.sink(name.clone(), &mut settings, registry, &sinks);
         sinks.extend(
             sink.inspect(|sink| super::topics::check(&mut settings, sink.channel, &sources)),
         );

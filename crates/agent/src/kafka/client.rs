@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
+use rdkafka::producer::BaseProducer;
 
 use super::security;
 use crate::Settings;
@@ -163,4 +165,17 @@ fn translate(side: Side, name: &str, value: String) -> (&str, String) {
 /// A setting that has a default, and was checked to be a number.
 pub(super) fn number(config: &ClientConfig, name: &str) -> u64 {
     config.get(name).and_then(|text| text.parse().ok()).unwrap_or_default()
+}
+
+/// Has the client judge its settings together. With no servers and no group, it connects nowhere.
+pub(super) fn verify(settings: &mut Settings, side: Side, config: &ClientConfig) {
+    let mut config = config.clone();
+    config.remove("bootstrap.servers").remove("group.id");
+    let outcome = match side {
+        Side::Producer => config.create::<BaseProducer>().map(drop),
+        Side::Consumer => config.create::<BaseConsumer>().map(drop),
+    };
+    if let Err(KafkaError::ClientCreation(why)) = outcome {
+        settings.error("type", "has Kafka settings that do not go together", why);
+    }
 }

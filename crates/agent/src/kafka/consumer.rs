@@ -82,6 +82,12 @@ impl Options {
         );
         client.set("group.id", group).set("auto.offset.reset", "earliest");
         client.set("queued.max.messages.kbytes", (prefetch / 1000).clamp(1, 2_097_151).to_string());
+        // Unlike Java's client, librdkafka wants no session longer than this interval.
+        let poll_millis = client::number(&client, "max.poll.interval.ms");
+        if poll_millis < 45_000 && client.get("session.timeout.ms").is_none() {
+            client.set("session.timeout.ms", poll_millis.to_string());
+        }
+        client::verify(settings, Side::Consumer, &client);
         Self {
             client,
             starts_at_end: from_start.map_or(starts_at_end, |from_start| !from_start),

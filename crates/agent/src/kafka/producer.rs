@@ -103,7 +103,7 @@ impl Options {
         if client.get("enable.idempotence").is_none() {
             client.set("enable.idempotence", may_repeat_safely.to_string());
         }
-        client.set("acks", acks);
+        client::verify(settings, Side::Producer, client.set("acks", acks));
         let (partition, timestamp_header, copied) = (partition.map(i32::from), None, Vec::new());
         Self { client, is_flume_event, partition_header, partition, timestamp_header, copied }
     }

@@ -9,9 +9,9 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use tx::Event;
 
 use super::client;
+use super::escapes::{Expander, Template};
 use super::producer::{Failure, Flight, Options, Producer, is_topic};
 use crate::figures::Figures;
-use crate::sink::escapes::{Clock, Expander, Template};
 use crate::{Delivery, Kind, Settings, Sink, SinkSetup};
 
 const SEND_TIME: &str = "KafkaEventSendTimer";
@@ -73,7 +73,7 @@ fn configure(settings: &mut Settings) -> SinkSetup {
     let setup = SinkSetup::new(move || {
         Ok(KafkaSink {
             producer: Producer::start(owner.clone(), &options)?,
-            topic: topic.expander(Clock::default()),
+            topic: topic.expander(jiff::tz::TimeZone::system()),
             topic_header: topic_header.clone(),
             shared: Arc::new(Shared {
                 log: super::Log::new(owner.clone()),

@@ -24,6 +24,7 @@ pub(crate) async fn of_peer(address: IpAddr) -> String {
 
 #[derive(Debug)]
 pub(crate) struct Host {
+    #[cfg(feature = "kafka")]
     pub name: String,
     /// What the name resolves to, if anything.
     pub address: Option<IpAddr>,
@@ -35,5 +36,10 @@ pub(crate) static THIS_HOST: LazyLock<Host> = LazyLock::new(|| {
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let address = addresses(&name).min_by_key(IpAddr::is_ipv6);
     let full_name = address.and_then(confirmed_name).unwrap_or_else(|| name.clone());
-    Host { name, address, full_name }
+    Host {
+        #[cfg(feature = "kafka")]
+        name,
+        address,
+        full_name,
+    }
 });

@@ -140,6 +140,8 @@ fn sink(counters: &SinkCounters) -> Values {
             ("BatchCompleteCount", counters.full_batches.get()),
             ("EventDrainAttemptCount", counters.attempted.get()),
             ("EventDrainSuccessCount", counters.delivered.get()),
+            ("EventRejectedCount", counters.rejected.get()),
+            ("EventDeadLetterCount", counters.dead_letters.get()),
             ("EventWriteFail", counters.write_failures.get()),
             ("ChannelReadFail", counters.read_failures.get()),
         ]

@@ -20,7 +20,7 @@ use self::metrics::{Metrics, Tiers};
 use crate::channel::{ChannelPlan, Storage};
 use crate::config::{Limits, Plan, SinkPlan, SourcePlan};
 use crate::net::Budget;
-use crate::sink::{Pump, Seat, SinkCounters};
+use crate::sink::{DeadLetter, Place, Pump, Seat, SinkCounters};
 use crate::source::{Clients, Outlet};
 use crate::{Intake, Running};
 
@@ -111,18 +111,19 @@ impl Agent {
             agent.channels.push((name.clone(), Arc::clone(channel), Vec::new()));
         }
         let mut seats = seats(&plan);
-        for SinkPlan { name, setup, channel } in plan.sinks {
+        for SinkPlan { name, setup, channel, dead_letter } in plan.sinks {
             let counters =
                 Arc::new(SinkCounters { figures: setup.figures.clone(), ..Default::default() });
-            let lease = plan.channels[channel].lease_timeout();
-            let pump = Pump::start(
-                &name,
-                setup,
-                seats.remove(&name).unwrap_or_default(),
-                Arc::clone(&channels[channel]),
-                lease,
-                Arc::clone(&counters),
-            );
+            let place = Place {
+                channel: Arc::clone(&channels[channel]),
+                lease_timeout: plan.channels[channel].lease_timeout(),
+                seat: seats.remove(&name).unwrap_or_default(),
+                dead_letter: dead_letter.map(|index| DeadLetter {
+                    name: plan.channels[index].name.clone(),
+                    channel: Arc::clone(&channels[index]),
+                }),
+            };
+            let pump = Pump::start(&name, setup, place, Arc::clone(&counters));
             agent.channels[channel]
                 .2
                 .push(pump.with_context(|| format!("cannot start sink {name}"))?);

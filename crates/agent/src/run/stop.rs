@@ -1,6 +1,6 @@
 //! Stopping in order, within a time that no sink, client or disk can extend.
 
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use tokio::task::spawn_blocking;
@@ -33,8 +33,16 @@ impl Agent {
             );
         }
 
+        // No channel closes while another's sink may still have dead letters for it.
+        let sinks_ended = Arc::new(Barrier::new(self.channels.len()));
         let close = |(name, channel, pumps): (String, Arc<dyn Channel>, Vec<Pump>)| {
-            (name, spawn_blocking(move || finish_and_close(&*channel, &pumps, sinks_deadline)))
+            let sinks_ended = Arc::clone(&sinks_ended);
+            let closing = spawn_blocking(move || {
+                finish_sinks(&*channel, &pumps, sinks_deadline);
+                sinks_ended.wait_until(sinks_deadline);
+                channel.close()
+            });
+            (name, closing)
         };
         let mut clean = true;
         for (name, closing) in self.channels.into_iter().map(close).collect::<Vec<_>>() {
@@ -60,14 +68,26 @@ impl Agent {
     }
 }
 
-fn finish_and_close(
-    channel: &dyn Channel,
-    pumps: &[Pump],
-    deadline: Instant,
-) -> Result<(), SaveError> {
+/// Unlike the standard one, it does not let a hung disk keep other channels from closing.
+struct Barrier(Mutex<usize>, Condvar);
+
+impl Barrier {
+    fn new(count: usize) -> Self {
+        Self(Mutex::new(count), Condvar::new())
+    }
+
+    fn wait_until(&self, deadline: Instant) {
+        let mut left = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *left -= 1;
+        self.1.notify_all();
+        let time = deadline.saturating_duration_since(Instant::now());
+        drop(self.1.wait_timeout_while(left, time, |left| *left > 0));
+    }
+}
+
+fn finish_sinks(channel: &dyn Channel, pumps: &[Pump], deadline: Instant) {
     // What cannot be saved can still be delivered.
     let drain = matches!(channel.save(), Err(SaveError::Unsaved { .. }));
     pumps.iter().for_each(|pump| pump.finish(drain, deadline));
     pumps.iter().for_each(|pump| pump.wait(deadline));
-    channel.close()
 }

@@ -5,6 +5,8 @@ use std::ops::Range;
 use crossbeam_channel::Sender;
 use tx::{Batch, Event};
 
+use super::dead_letter::Rejection;
+
 /// What a sink tells its pump.
 #[derive(Debug)]
 pub(super) enum Report {
@@ -12,7 +14,7 @@ pub(super) enum Report {
     Answer {
         id: u64,
         delivered: Vec<Range<usize>>,
-        rejection: Option<(usize, String)>,
+        rejections: Vec<Rejection>,
     },
     Failed(anyhow::Error),
     Closed,
@@ -28,13 +30,13 @@ pub struct Delivery {
     id: u64,
     batches: Vec<Batch>,
     delivered: Vec<Range<usize>>,
-    rejection: Option<(usize, String)>,
+    rejections: Vec<Rejection>,
     reports: Sender<Report>,
 }
 
 impl Delivery {
     pub(super) fn new(id: u64, batches: Vec<Batch>, reports: Sender<Report>) -> Self {
-        Self { id, batches, delivered: Vec::new(), rejection: None, reports }
+        Self { id, batches, delivered: Vec::new(), rejections: Vec::new(), reports }
     }
 
     /// The events, in order. There is at least one.
@@ -62,10 +64,10 @@ impl Delivery {
         self.delivered.push(indexes);
     }
 
-    /// Marks an event as one that the destination will never take. It is not dropped: it stays
-    /// in the channel, and the log names it with the reason.
+    /// Marks an event as one that the destination will never take. It is not dropped: it goes
+    /// to the sink's `deadLetter` channel, or else stays in its own, and the log gives the reason.
     pub fn mark_rejected(&mut self, index: usize, reason: impl Into<String>) {
-        self.rejection.get_or_insert_with(|| (index, reason.into()));
+        self.rejections.push((index, reason.into()));
     }
 
     /// Starts the sink's deadline for this batch afresh.
@@ -77,8 +79,9 @@ impl Delivery {
 
 impl Drop for Delivery {
     fn drop(&mut self) {
-        let (delivered, rejection) = (std::mem::take(&mut self.delivered), self.rejection.take());
+        let (delivered, rejections) =
+            (std::mem::take(&mut self.delivered), std::mem::take(&mut self.rejections));
         // An abandoned sink has nobody to answer to.
-        let _ = self.reports.send(Report::Answer { id: self.id, delivered, rejection });
+        let _ = self.reports.send(Report::Answer { id: self.id, delivered, rejections });
     }
 }

@@ -1,8 +1,7 @@
 //! Sinks: where events leave. A sink never sees a transaction.
 
+mod dead_letter;
 mod delivery;
-#[cfg(feature = "kafka")]
-pub(crate) mod escapes;
 mod file_roll;
 mod group;
 mod host;
@@ -18,9 +17,10 @@ mod tests;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use dead_letter::DeadLetter;
 pub use delivery::Delivery;
 pub(crate) use group::{Group, Seat};
-pub(crate) use pump::{Pump, SinkCounters};
+pub(crate) use pump::{Place, Pump, SinkCounters};
 
 use crate::Kind;
 use crate::figures::Figures;

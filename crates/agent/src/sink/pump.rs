@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender, bounded, never, select};
 use tx::{Channel, Size, Take, TakeError, Taking};
 
+use super::dead_letter::Rejection;
 use super::delivery::Report;
 use super::host::Host;
-use super::{Seat, SinkSetup};
+use super::{DeadLetter, Seat, SinkSetup};
 use crate::MAX_EVENT_BYTES;
 use crate::run::Counter;
 use crate::text::Throttle;
@@ -27,11 +28,22 @@ pub(crate) struct SinkCounters {
     pub errors: Counter,
     pub attempted: Counter,
     pub delivered: Counter,
+    pub rejected: Counter,
+    pub dead_letters: Counter,
     pub full_batches: Counter,
     pub short_batches: Counter,
     pub write_failures: Counter,
     pub read_failures: Counter,
     pub figures: crate::figures::Figures,
+}
+
+/// Where a sink stands in its agent.
+#[derive(Debug)]
+pub(crate) struct Place {
+    pub channel: Arc<dyn Channel>,
+    pub lease_timeout: Duration,
+    pub seat: Seat,
+    pub dead_letter: Option<DeadLetter>,
 }
 
 /// A handle on a pump's thread.
@@ -53,9 +65,7 @@ impl Pump {
     pub(crate) fn start(
         name: &str,
         setup: SinkSetup,
-        seat: Seat,
-        channel: Arc<dyn Channel>,
-        lease_timeout: Duration,
+        Place { channel, lease_timeout, seat, dead_letter }: Place,
         counters: Arc<SinkCounters>,
     ) -> std::io::Result<Self> {
         let (finish, orders) = bounded(1);
@@ -68,6 +78,7 @@ impl Pump {
             renew_every: lease_timeout / 3,
             setup,
             seat,
+            dead_letter,
             channel,
             limits,
             counters,
@@ -118,6 +129,7 @@ struct Worker {
     name: String,
     setup: SinkSetup,
     seat: Seat,
+    dead_letter: Option<DeadLetter>,
     channel: Arc<dyn Channel>,
     limits: Size,
     patience: Duration,
@@ -268,14 +280,10 @@ impl Worker {
                 let give_up_at = later(Instant::now(), self.patience);
                 self.in_flight.entry(id).and_modify(|flight| flight.give_up_at = give_up_at);
             }
-            Report::Answer { id, delivered, rejection } => {
-                let Some(Flight { take, .. }) = self.in_flight.remove(&id) else { return };
-                if let Some((index, reason)) = rejection {
-                    let bytes = take.events().nth(index).map_or(0, |event| event.body().len());
-                    let name = &self.name;
-                    self.trouble.warn(format_args!("sink {name}: rejected event {index} of a batch ({bytes} bytes), which stays in the channel: {reason}"));
+            Report::Answer { id, delivered, rejections } => {
+                if let Some(Flight { take, .. }) = self.in_flight.remove(&id) {
+                    self.settle(take, delivered, rejections);
                 }
-                self.settle(take, delivered);
             }
             Report::Failed(error) => {
                 self.counters.errors.add(1);
@@ -289,7 +297,34 @@ impl Worker {
         }
     }
 
-    fn settle(&mut self, take: Take, mut delivered: Vec<std::ops::Range<usize>>) {
+    /// Returns the indexes of the events that are now in the dead-letter channel. The rest stay listed.
+    fn set_aside(&self, take: &Take, rejections: &mut Vec<Rejection>) -> Vec<usize> {
+        let Some((index, reason)) = rejections.first().cloned() else { return Vec::new() };
+        self.counters.rejected.add(rejections.len() as u64);
+        let (stored, fate) = match &self.dead_letter {
+            None => (Vec::new(), "stays in the channel, as there is no deadLetter".to_owned()),
+            Some(dead_letter) => match dead_letter.store(&self.name, take, rejections) {
+                (stored, None) => (stored, format!("goes to channel {}", dead_letter.name)),
+                (stored, Some(error)) => {
+                    (stored, format!("may have to wait for channel {} ({error})", dead_letter.name))
+                }
+            },
+        };
+        let (name, bytes) =
+            (&self.name, take.events().nth(index).map_or(0, |event| event.body().len()));
+        self.trouble.warn(format_args!(
+            "sink {name}: rejected event {index} of a batch ({bytes} bytes), which {fate}: {reason}"
+        ));
+        self.counters.dead_letters.add(stored.len() as u64);
+        stored
+    }
+
+    fn settle(
+        &mut self,
+        take: Take,
+        mut delivered: Vec<std::ops::Range<usize>>,
+        mut rejections: Vec<Rejection>,
+    ) {
         delivered.sort_by_key(|range| range.start);
         let (mut count, mut counted_to) = (0, 0);
         for range in &delivered {
@@ -297,8 +332,17 @@ impl Worker {
             count += end.saturating_sub(range.start.max(counted_to));
             counted_to = if range.is_empty() { counted_to } else { end };
         }
-        if count < take.len() {
-            self.counters.write_failures.add(1);
+        rejections.retain(|(index, _)| {
+            *index < take.len() && !delivered.iter().any(|range| range.contains(index))
+        });
+        rejections.sort_by_key(|(index, _)| *index);
+        rejections.dedup_by_key(|(index, _)| *index);
+        let stored = self.set_aside(&take, &mut rejections);
+        let done = count + stored.len();
+        delivered.extend(stored.into_iter().map(|index| index..index + 1));
+        self.counters.write_failures.add((done < take.len()).into());
+        // A rejected event does not slow those behind it, for as long as any get past.
+        if done == 0 || done + rejections.len() < take.len() {
             self.back_off();
         } else if self.resume_at <= Instant::now() && std::mem::take(&mut self.failures) > 0 {
             self.seat.report(true);

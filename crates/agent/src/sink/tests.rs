@@ -36,9 +36,12 @@ fn rig(lease_timeout: Duration, inspect: fn(&Delivery), tune: fn(SinkSetup) -> S
     let pump = Pump::start(
         "k",
         setup,
-        Seat::default(),
-        Arc::clone(&channel),
-        lease_timeout,
+        Place {
+            channel: Arc::clone(&channel),
+            lease_timeout,
+            seat: Seat::default(),
+            dead_letter: None,
+        },
         Arc::default(),
     )
     .unwrap();

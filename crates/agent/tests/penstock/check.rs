@@ -88,6 +88,14 @@ fn every_problem_is_listed_at_once_with_its_line_and_a_suggestion() {
 #[case("a.channels.c.dataDirs = ~/data", "`~` is not expanded")]
 #[case("a.channels.c.dataDirs = C:\\users", "four hex digits")]
 #[case("a.channels.c.encryption.activeKey = k", "cannot encrypt")]
+#[case(
+    "a.sinks = k\na.sinks.k.type = null\na.sinks.k.channel = c\na.sinks.k.deadLetter = c",
+    "in a circle"
+)]
+#[case(
+    "a.channels = c m\na.channels.m.type = memory\na.sinks = k\na.sinks.k.type = null\na.sinks.k.channel = c\na.sinks.k.deadLetter = m",
+    "is a memory channel"
+)]
 #[case("a.sources.lines.ssl = true", "no TLS")]
 #[case("a.sources.json.enableSSL = true", "`a.sources.json.keystore` is required")]
 #[case("a.sources.lines.type = thrift\na.sources.lines.kerberos = true", "no Kerberos")]

@@ -79,3 +79,28 @@ fn a_server_that_never_answers_is_timed_out_and_no_secret_is_logged() {
     assert!(status == 0 && !log.contains("hunter2"));
     assert_eq!(site.bodies("c"), ["kept"]);
 }
+
+#[test]
+fn rejected_events_go_to_the_dead_letter_channel_while_it_has_room() {
+    let web = Web::with_status(|body| if body.contains("bad") { 422 } else { 200 });
+    let dead = under(
+        "a.channels.d",
+        "type = hybrid; checkpointDir = d; dataDirs = d; spillAfter = 1h; memoryCapacity = 1; overflowCapacity = 1",
+    );
+    let site = Site::new(&format!(
+        "a.channels = c d\n{dead}{}",
+        web.sink("k", "deadLetter = d; batchSize = 10")
+    ));
+    let agent = site.start();
+    agent.send_lines("a\nbad 1\nbad 2\nbad 3\nb\n");
+    agent.wait_for_metric("CHANNEL.c", "ChannelSize", 1);
+    drop(agent);
+    assert_eq!(web.accepted().concat(), "a\nb\n");
+    assert_eq!(
+        (site.bodies("d"), site.bodies("c")),
+        (vec!["bad 1".to_owned(), "bad 2".into()], vec!["bad 3".to_owned()])
+    );
+    let headers = &site.events("d")[0]["headers"];
+    assert_has(headers["deadLetter.reason"].as_str().unwrap(), &["422", "the reason"]);
+    assert!(headers["deadLetter.sink"] == "k" && headers["deadLetter.time"].is_string());
+}

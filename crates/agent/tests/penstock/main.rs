@@ -7,6 +7,8 @@ mod exec;
 mod groups;
 mod http;
 mod http_sink;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod lifecycle;
 mod netcat;
 mod routing;

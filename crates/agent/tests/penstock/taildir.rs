@@ -299,3 +299,31 @@ fn two_sources_cannot_share_a_position_file() {
     let _first = site.start();
     assert_has(&site.run("agent -f a.conf").err, &["give each its own positionFile"]);
 }
+
+#[rstest]
+#[case("old\nnew\n", &["new"])]
+#[case("odd\nnew\n", &["odd", "new"])]
+fn positions_of_version_1_are_read(#[case] content: &str, #[case] expected: &[&str]) {
+    let site = site("", "");
+    site.write("logs/a.log", content);
+    let file = site.path("logs/a.log").canonicalize().unwrap();
+    let metadata = file.metadata().unwrap();
+    let born = metadata
+        .created()
+        .ok()
+        .map(|time| time.duration_since(std::time::UNIX_EPOCH).unwrap().as_nanos() as u64);
+    let fill = |golden: &str| {
+        let text = golden
+            .replace("INODE", &metadata.ino().to_string())
+            .replace("BORN", &json!(born).to_string());
+        text.replace("FILE", file.to_str().unwrap())
+    };
+    let positions = fill(include_str!("golden/v1/positions.json"));
+    let checksum = crc32fast::hash(positions.as_bytes()).to_string();
+    site.write("state/pos.json", positions);
+    site.write(
+        "state/pos.json.penstock",
+        fill(&include_str!("golden/v1/positions.json.penstock").replace("CHECKSUM", &checksum)),
+    );
+    assert_eq!(finish(&site, site.start()), expected);
+}

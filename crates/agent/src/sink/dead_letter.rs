@@ -1,0 +1,60 @@
+//! The channel for events that a sink rejects for good.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tx::{BatchBuilder, Channel, Event, PutError, Take};
+
+/// A full channel is not waited for long: the events are rejected again with the next batch.
+const WAIT_FOR_ROOM: Duration = Duration::from_millis(200);
+const MAX_REASON_CHARS: usize = 1000;
+
+/// An event's index in its batch, and why it was rejected.
+pub(super) type Rejection = (usize, String);
+
+#[derive(Debug)]
+pub(crate) struct DeadLetter {
+    pub name: String,
+    pub channel: Arc<dyn Channel>,
+}
+
+impl DeadLetter {
+    /// Stores the rejected events, which must be in order, and removes each from the list once
+    /// it is safe. Returns the indexes of those, and the last failure.
+    pub(super) fn store(
+        &self,
+        sink: &str,
+        take: &Take,
+        rejections: &mut Vec<Rejection>,
+    ) -> (Vec<usize>, Option<PutError>) {
+        let (events, time): (Vec<_>, _) =
+            (take.events().collect(), jiff::Timestamp::now().as_millisecond().to_string());
+        let (mut receipts, mut failure) = (Vec::new(), None);
+        for (index, reason) in &*rejections {
+            let letter = letter(events[*index], [sink, reason, &time]);
+            // After one failure, the others get no wait of their own.
+            let wait = if failure.is_some() { Duration::ZERO } else { WAIT_FOR_ROOM };
+            match self.channel.reserve(letter.size(), wait).and_then(|permit| permit.put(letter)) {
+                Ok(receipt) => receipts.push((*index, receipt)),
+                Err(error) => failure = Some(error),
+            }
+        }
+        // Some channels would otherwise write them only after a while.
+        let _ = self.channel.save();
+        receipts
+            .retain(|(_, receipt)| receipt.safe().map_err(|error| failure = Some(error)).is_ok());
+        let stored: Vec<_> = receipts.into_iter().map(|(index, _)| index).collect();
+        rejections.retain(|(index, _)| stored.binary_search(index).is_err());
+        (stored, failure)
+    }
+}
+
+fn letter(event: Event<'_>, [sink, reason, time]: [&str; 3]) -> tx::Batch {
+    let reason: String = reason.chars().take(MAX_REASON_CHARS).collect();
+    let added =
+        [("deadLetter.sink", sink), ("deadLetter.reason", &reason), ("deadLetter.time", time)];
+    let kept = event.headers().filter(|(name, _)| added.iter().all(|(own, _)| own != name));
+    let mut batch = BatchBuilder::default();
+    batch.push(kept.chain(added), event.body());
+    batch.finish()
+}
