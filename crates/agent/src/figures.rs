@@ -21,6 +21,12 @@ impl Figures {
         *self.lock().entry(name).or_default() += amount;
     }
 
+    /// Adds to a `Timer`, which is kept in microseconds and shown in milliseconds.
+    #[cfg(feature = "kafka")]
+    pub(crate) fn add_time(&self, name: &'static str, time: std::time::Duration) {
+        self.add(name, time.as_micros() as u64);
+    }
+
     /// Changes one part of a sum.
     pub(crate) fn change(&self, name: &'static str, from: u64, to: u64) {
         let mut all = self.lock();
@@ -29,6 +35,9 @@ impl Figures {
     }
 
     pub(crate) fn all(&self) -> BTreeMap<&'static str, u64> {
-        self.lock().clone()
+        let shown = |(&name, &value): (&&'static str, &u64)| {
+            (name, if name.ends_with("Timer") { value / 1000 } else { value })
+        };
+        self.lock().iter().map(shown).collect()
     }
 }

@@ -47,6 +47,7 @@ mod run;
 mod sink;
 mod source;
 mod text;
+mod watch;
 
 pub use cli::main;
 pub use config::{ByteSize, Key, Millis, Settings, Value};

@@ -3,8 +3,14 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use anyhow::Context;
+
+use crate::config::Severity;
 
 const STALL: Duration = Duration::from_secs(1);
 const MAX_QUEUED_LINES: usize = 4096;
@@ -62,21 +68,53 @@ fn write_lines() {
         queue.lines.pop_front();
         queue.written += 1;
         if let dropped @ 1.. = std::mem::take(&mut queue.dropped) {
-            queue.lines.push_back(
-                format!("{dropped} log lines were dropped while the log was not being read\n")
-                    .into(),
-            );
+            let message =
+                format!("{dropped} log lines were dropped while the log was not being read");
+            let json = serde_json::json!({"timestamp": jiff::Timestamp::now().to_string(), "level": "WARN", "message": message});
+            let line = if IS_JSON.load(Relaxed) { json.to_string() } else { message };
+            queue.lines.push_back((line + "\n").into());
         }
         queue.stalled &= !queue.lines.is_empty();
         CHANGED.notify_all();
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum Format {
+    #[default]
+    Text,
+    /// One object on each line, with `timestamp`, `level` and `message`
+    Json,
+}
+
+static IS_JSON: AtomicBool = AtomicBool::new(false);
+
 /// Starts the log, unless the program has set up its own.
-pub(crate) fn start() -> io::Result<()> {
-    std::thread::Builder::new().name("log".into()).spawn(write_lines)?;
-    let _ = tracing_subscriber::fmt().with_writer(|| Line).with_target(false).try_init();
+pub(crate) fn start(format: Format) -> anyhow::Result<()> {
+    std::thread::Builder::new()
+        .name("log".into())
+        .spawn(write_lines)
+        .context("cannot start the log's thread")?;
+    let log = tracing_subscriber::fmt().with_writer(|| Line).with_target(false);
+    let _ = match format {
+        Format::Text => log.try_init(),
+        Format::Json => log.json().flatten_event(true).try_init(),
+    };
+    if format == Format::Json {
+        IS_JSON.store(true, Relaxed);
+        std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+    }
     Ok(())
+}
+
+/// Writes text that is laid out for people as it is, unless every line must be JSON.
+pub(crate) fn tell(severity: Severity, text: &str) {
+    match severity {
+        _ if !IS_JSON.load(Relaxed) => drop(writeln!(io::stderr(), "{text}")),
+        Severity::Error => tracing::error!("{}", text.trim_end()),
+        Severity::Warning => tracing::warn!("{}", text.trim_end()),
+        Severity::Note => tracing::info!("{}", text.trim_end()),
+    }
 }
 
 /// Waits, for however long, until all that has been logged is written.

@@ -56,4 +56,6 @@ pub use fill::FillLimit;
 pub use memory::{MemoryChannel, MemoryOptions};
 pub use put::{Permit, Receipt, Reserving};
 pub use take::{Take, Taking};
-pub use wal_core::{Durability, Environment, Error as StorageError, Latencies, Shortage};
+pub use wal_core::{
+    Compression, Durability, Environment, Error as StorageError, Keys, Latencies, Shortage,
+};

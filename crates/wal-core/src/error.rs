@@ -30,6 +30,16 @@ pub enum Error {
         /// What is wrong with it.
         reason: String,
     },
+    /// A frame is encrypted with a key that is not among the [`Keys`](crate::Keys). It is intact.
+    #[error("{} is encrypted, from byte {offset}, with a key that was not given (its ID is {key:016x}); nothing is lost", path.display())]
+    KeyMissing {
+        /// The segment.
+        path: PathBuf,
+        /// Where the frame starts.
+        offset: u64,
+        /// A digest of the key, which does not reveal it.
+        key: u64,
+    },
     /// A directory that held part of the log is absent, empty or no longer listed.
     #[error(
         "the log was kept in {expected} data director(ies) but {found} hold its files now{}; \

@@ -34,6 +34,7 @@
 //! ```
 //!
 //! The `sim` feature adds a seeded simulated disk, for crash tests of whatever is built on top.
+//! `compression` and `encryption` add what [`Compression`] and [`Keys`] offer.
 
 mod error;
 mod format;
@@ -51,6 +52,7 @@ pub mod sim;
 pub mod task;
 
 pub use error::{Error, Shortage};
+pub use format::{Compression, Keys};
 pub use latency::Latencies;
 #[doc(hidden)]
 pub use log::{Change, Committed, Completion, Observer};

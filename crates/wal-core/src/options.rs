@@ -2,10 +2,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Error;
 use crate::format::HEADER_BLOCK;
 use crate::fs::{Disk, FileSystem, OsFileSystem};
 use crate::task::Scheduler;
+use crate::{Compression, Error, Keys};
 
 /// The file system, clock and threads that a log runs on. The default is the real ones.
 #[derive(Clone, Debug)]
@@ -54,6 +54,10 @@ pub struct Options {
     pub min_free_bytes: u64,
     /// Default [`Durability::EveryCommit`].
     pub durability: Durability,
+    /// Default: none.
+    pub compression: Compression,
+    /// Default: none, so nothing is encrypted.
+    pub keys: Keys,
     /// Names the encoding of the records. Segments with another tag are refused. Default 0.
     pub content_tag: u32,
     /// Default: the real file system, clock and threads.
@@ -74,6 +78,8 @@ impl Options {
             max_bytes: u64::MAX,
             min_free_bytes: 0,
             durability: Durability::EveryCommit,
+            compression: Compression::None,
+            keys: Keys::default(),
             content_tag: 0,
             environment: Environment::default(),
         }
@@ -81,7 +87,7 @@ impl Options {
 
     /// The most [`Records::bytes`](crate::Records::bytes) that one transaction may have.
     pub fn max_transaction_bytes(&self) -> u64 {
-        crate::format::max_payload(self.segment_bytes.saturating_sub(2 * HEADER_BLOCK))
+        crate::format::max_payload(self.segment_bytes.saturating_sub(2 * HEADER_BLOCK), self)
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {

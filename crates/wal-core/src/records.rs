@@ -32,8 +32,8 @@ impl Records {
         rest.is_empty().then_some(Self { encoded, count, borrowed: true })
     }
 
-    pub(crate) fn encoded(&self) -> &[u8] {
-        &self.encoded
+    pub(crate) fn into_encoded(self) -> Bytes {
+        self.encoded
     }
 
     /// The number of records.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hybrid::{Ack, Drain, HybridOptions};
-use tx::{Durability, FileOptions, FillLimit, MemoryOptions};
+use tx::{Compression, Durability, FileOptions, FillLimit, MemoryOptions};
 
 use super::{ChannelSetup, DiskSetup, Storage};
 use crate::{ByteSize, Kind, Settings};
@@ -59,6 +59,14 @@ struct Common {
     keep_alive: Duration,
     replay_limit: FillLimit,
     lease_timeout: Duration,
+    max_event_age: Duration,
+}
+
+impl Common {
+    fn setup(&self, storage: Storage, disk: Option<DiskSetup>) -> ChannelSetup {
+        let Self { keep_alive, replay_limit, max_event_age, .. } = *self;
+        ChannelSetup { storage, keep_alive, replay_limit, max_event_age, disk }
+    }
 }
 
 fn common(settings: &mut Settings, capacity: u64, default_batch: &'static str) -> Common {
@@ -75,7 +83,9 @@ fn common(settings: &mut Settings, capacity: u64, default_batch: &'static str) -
     let help = "A source that can replay, such as one that reads files or Kafka, pauses at this share of any of the channel's bounds: events, memory or disk. The rest is kept for live clients. An empty channel admits any batch.";
     let replay_limit = settings.key("replayFillLimit", help).or("80%");
     let max_batch_events = batch.try_into().unwrap_or(usize::MAX);
-    Common { max_batch_events, keep_alive, replay_limit, lease_timeout }
+    let help = "Once an event has waited longer than this, health fails and the alert fires.";
+    let max_event_age = positive_time(settings, "maxEventAge", help, "40s");
+    Common { max_batch_events, keep_alive, replay_limit, lease_timeout, max_event_age }
 }
 
 fn byte_capacity(settings: &mut Settings) -> u64 {
@@ -107,23 +117,18 @@ fn in_memory(
 ) -> ChannelSetup {
     let mut options = MemoryOptions::default();
     options.capacity = count_or_default(settings, "capacity", help, default_capacity);
-    let Common { max_batch_events, keep_alive, replay_limit, lease_timeout } =
-        common(settings, options.capacity, default_batch);
-    (options.max_batch_events, options.lease_timeout) = (max_batch_events, lease_timeout);
+    let common = common(settings, options.capacity, default_batch);
+    (options.max_batch_events, options.lease_timeout) =
+        (common.max_batch_events, common.lease_timeout);
     options.byte_capacity = byte_capacity(settings);
-    ChannelSetup { storage: storage(settings, options), keep_alive, replay_limit, disk: None }
+    common.setup(storage(settings, options), None)
 }
 
 fn file(settings: &mut Settings) -> ChannelSetup {
     let capacity = count_or_default(settings, "capacity", CAPACITY, "1000000");
     let common = common(settings, capacity, "10000");
     let (options, disk) = disk(settings, capacity, &common);
-    ChannelSetup {
-        storage: Storage::File(options),
-        keep_alive: common.keep_alive,
-        replay_limit: common.replay_limit,
-        disk: Some(disk),
-    }
+    common.setup(Storage::File(options), Some(disk))
 }
 
 fn disk(settings: &mut Settings, capacity: u64, common: &Common) -> (FileOptions, DiskSetup) {
@@ -173,10 +178,17 @@ fn disk(settings: &mut Settings, capacity: u64, common: &Common) -> (FileOptions
     for key in ["use-fast-replay", "use-log-replay-v1"] {
         settings.no_effect(key, "A start reads headers only, and replays nothing.");
     }
-    settings.refuse(
-        "encryption.",
-        "This version cannot encrypt, and will not store events in the clear when asked to.",
-    );
+    options.compression = settings
+        .key(
+            "compression",
+            "`lz4` or `zstd` compresses each new frame. It can be changed while events wait.",
+        )
+        .one_of(&[
+            ("none", Compression::None),
+            ("lz4", Compression::Lz4),
+            ("zstd", Compression::Zstd),
+        ]);
+    options.keys = super::encryption::configure(settings);
     (options, DiskSetup { checkpoint_dir, data_dirs, max_file_bytes })
 }
 
@@ -221,12 +233,7 @@ fn hybrid(settings: &mut Settings) -> ChannelSetup {
     settings.no_effect("avgEventSize", "Events are counted at their real size.");
     let disk;
     (options.file, disk) = self::disk(settings, overflow, &common);
-    ChannelSetup {
-        storage: Storage::Hybrid(options),
-        keep_alive: common.keep_alive,
-        replay_limit: common.replay_limit,
-        disk: Some(disk),
-    }
+    common.setup(Storage::Hybrid(options), Some(disk))
 }
 
 impl crate::Value for FillLimit {

@@ -1,5 +1,7 @@
 //! Channels as a configuration describes them: their keys, directories and segment size.
 
+pub(crate) mod adopt;
+mod encryption;
 pub(crate) mod flume;
 mod keys;
 
@@ -15,13 +17,16 @@ use tx::{
     StorageError,
 };
 
+use crate::config::Stamp;
+use crate::figures::Figures;
 use crate::text::{self, Throttle};
+use crate::watch::Condition;
 use crate::{MAX_EVENT_BYTES, Settings};
 
 const MIN_SEGMENT_BYTES: u64 = 16 << 10;
 const MAX_SEGMENT_BYTES: u64 = 64 << 20;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Storage {
     Memory(MemoryOptions),
     File(FileOptions),
@@ -35,6 +40,7 @@ pub(crate) struct ChannelSetup {
     storage: Storage,
     keep_alive: Duration,
     replay_limit: FillLimit,
+    max_event_age: Duration,
     disk: Option<DiskSetup>,
 }
 
@@ -44,9 +50,13 @@ struct DiskSetup {
     max_file_bytes: u64,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct ChannelPlan {
     pub name: String,
+    pub stamp: Stamp,
+    pub max_event_age: Duration,
+    /// What has gone wrong with its disk.
+    pub trouble: Arc<Condition>,
     pub storage: Storage,
     pub keep_alive: Duration,
     pub replay_limit: FillLimit,
@@ -61,7 +71,8 @@ impl ChannelPlan {
         settings: &mut Settings,
         others: &[Self],
     ) -> Self {
-        let ChannelSetup { mut storage, keep_alive, replay_limit, disk } = setup;
+        let ChannelSetup { mut storage, keep_alive, replay_limit, max_event_age, disk } = setup;
+        let mut trouble = Arc::default();
         if let (Storage::File(file) | Storage::Hybrid(HybridOptions { file, .. }), Some(disk)) =
             (&mut storage, disk)
         {
@@ -71,9 +82,37 @@ impl ChannelPlan {
             file.data_dirs = disk.data_dirs.unwrap_or_else(|| vec![default("dataDirs", "data")]);
             check_directories(file, settings, others);
             choose_segment_size(file, disk.max_file_bytes, settings);
-            log_notices(name, file);
+            trouble = log_notices(name, file);
         }
-        Self { name: name.to_owned(), storage, keep_alive, replay_limit }
+        let stamp = Stamp::of(settings);
+        Self {
+            name: name.to_owned(),
+            stamp,
+            max_event_age,
+            trouble,
+            storage,
+            keep_alive,
+            replay_limit,
+        }
+    }
+
+    /// Whether it would find the events that the other leaves.
+    pub(crate) fn has_place_of(&self, other: &Self) -> bool {
+        match (self.file(), other.file()) {
+            (Some(own), Some(other)) => {
+                own.data_dirs.iter().any(|dir| other.data_dirs.contains(dir))
+            }
+            _ => self.place() == other.place(),
+        }
+    }
+
+    /// What only its type measures.
+    pub(crate) fn figures(&self) -> Figures {
+        match &self.storage {
+            #[cfg(feature = "kafka")]
+            Storage::Kafka(options) => options.figures.clone(),
+            _ => Figures::default(),
+        }
     }
 
     pub(crate) fn file(&self) -> Option<&FileOptions> {
@@ -115,6 +154,7 @@ impl ChannelPlan {
 
     pub(crate) fn open(&self) -> anyhow::Result<Arc<dyn Channel>> {
         let open = || -> anyhow::Result<Arc<dyn Channel>> {
+            self.file().map(adopt::finish).transpose()?;
             Ok(match &self.storage {
                 Storage::Memory(options) => Arc::new(MemoryChannel::new(options).map_err(explain)?),
                 Storage::File(options) => Arc::new(FileChannel::open(options).map_err(explain)?),
@@ -155,6 +195,9 @@ pub(crate) fn explain(error: StorageError) -> anyhow::Error {
         StorageError::Refused { .. } => {
             "; correct the directories, or move the file away if it is not this channel's"
         }
+        StorageError::KeyMissing { .. } => {
+            "; list that key in the channel's `encryption.keyProvider.keys`"
+        }
         StorageError::DirectoryMissing { .. } => {
             ", or if it is gone for good, run `penstock channel repair`"
         }
@@ -184,8 +227,8 @@ fn default_directory(
     home.join(".penstock").join(segment(agent)).join(segment(channel)).join(part)
 }
 
-const FLUME_BACKLOG: &str = "Penstock does not read Flume's files, and any events in them would be stranded; \
-    let Flume deliver them, then move its files away or choose other directories";
+const FLUME_BACKLOG: &str = "any events in Flume's files would be stranded; give the channel new directories in \
+    `checkpointDir` and `dataDirs`, then copy the events there with `penstock channel import`";
 
 /// The same directory under any of its names, whether or not it exists yet.
 fn identity(path: &Path) -> PathBuf {
@@ -277,11 +320,18 @@ fn choose_segment_size(file: &mut FileOptions, max_file_bytes: u64, settings: &m
     }
 }
 
-pub(crate) fn log_notices(channel: &str, file: &mut FileOptions) {
-    let (name, trouble) = (channel.to_owned(), Throttle::default());
+/// Returns where the latest trouble is noted.
+pub(crate) fn log_notices(channel: &str, file: &mut FileOptions) -> Arc<Condition> {
+    let (name, throttle, trouble) =
+        (channel.to_owned(), Throttle::default(), Arc::<Condition>::default());
+    let latest = Arc::clone(&trouble);
     file.on_notice(move |notice| match notice {
-        Notice::Trouble(_) => trouble.warn(format_args!("channel {name}: {notice}")),
+        Notice::Trouble(error) => {
+            latest.set(&error.to_string());
+            throttle.warn(format_args!("channel {name}: {notice}"));
+        }
         Notice::Lost(_) => tracing::error!("channel {name}: {notice}"),
         _ => tracing::warn!("channel {name}: {notice}"),
     });
+    trouble
 }

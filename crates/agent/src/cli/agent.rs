@@ -1,16 +1,22 @@
 //! `penstock agent`.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::Context;
-use tokio::signal::unix::{SignalKind, signal};
+use anyhow::{Context, Result};
+use crossbeam_channel::RecvTimeoutError;
 
+use super::service::{self, Order};
 use super::{Failure, check, flume_ng, say};
-use crate::Registry;
-use crate::config::{Checked, Document};
-use crate::run::{self, Agent, Monitoring};
+use crate::config::{Checked, Diagnostic, Document, Origin, Severity};
+use crate::net::sockets;
+use crate::run::Agent;
+use crate::watch::Monitoring;
+use crate::{Registry, log};
 
 const MAX_NETWORK_THREADS: usize = 8;
+/// A changed file is used once it has stayed the same this long, so that half of one is not.
+const SETTLE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -19,59 +25,144 @@ pub(super) struct Args {
     /// The agent to run, if the file has several
     #[arg(short, long)]
     name: Option<String>,
-    /// Refuse to start on a warning
+    /// Refuse to start, or to reload, on a warning
     #[arg(long)]
     strict: bool,
+    /// How the log on standard error is written
+    #[arg(long, value_enum, default_value_t)]
+    pub log_format: log::Format,
     #[command(flatten)]
     java: flume_ng::Java,
 }
 
+/// Reads the configuration, at the start and at each reload.
+struct Loader<'a> {
+    args: &'a Args,
+    registry: &'a Registry,
+    origins: Vec<Origin>,
+}
+
+impl Loader<'_> {
+    fn check(&self, name: Option<&str>) -> Result<(Checked, Option<Monitoring>)> {
+        let document = Document::read(&self.origins)?.with_defines(&self.args.java.defines);
+        let mut checked =
+            Checked::new(&document, check::only_agent(&document, name)?, self.registry);
+        let monitoring = checked.read_defines(&document, "flume.monitoring", Monitoring::configure);
+        Ok((checked, monitoring))
+    }
+
+    /// Changes with the content.
+    fn checksums(&self) -> Vec<Option<u32>> {
+        self.origins
+            .iter()
+            .map(|origin| origin.read().ok().map(|bytes| crc32fast::hash(&bytes)))
+            .collect()
+    }
+
+    fn reload(&self, agent: &mut Agent, name: &str) {
+        service::reloading();
+        // A diagnostic or an address can hold what the monitoring port must not show.
+        let mut shown = "it cannot be read".to_owned();
+        let outcome = self.check(Some(name)).and_then(|(mut checked, _)| {
+            if self.args.strict {
+                checked.make_strict();
+            }
+            let first = checked.diagnostics.iter().find(|own| own.severity == Severity::Error);
+            shown = format!(
+                "it has an error{}",
+                first.map(Diagnostic::whereabouts).unwrap_or_default()
+            );
+            let plan = check::accept(checked, false)?;
+            agent.reload(plan).inspect_err(|error| shown = format!("{error:#}"))
+        });
+        match outcome {
+            Ok(started) => {
+                agent.board().bad_reload.clear();
+                let started =
+                    if started.is_empty() { "nothing".to_owned() } else { started.join(", ") };
+                tracing::info!("agent {name}: reloaded, and started {started}");
+            }
+            Err(error) => {
+                agent.board().bad_reload.set(&shown);
+                tracing::error!(
+                    "agent {name}: not reloaded: {}",
+                    crate::text::printable(&format!("{error:#}"))
+                );
+            }
+        }
+        service::ready();
+    }
+}
+
 pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure> {
-    let origins = args.configuration.origins()?;
-    let document = Document::read(&origins)?.with_defines(&args.java.defines);
-    let mut checked =
-        Checked::new(&document, check::only_agent(&document, args.name.as_deref())?, registry);
-    let monitoring = checked.read_defines(&document, "flume.monitoring", Monitoring::configure);
+    let loader = Loader { args, registry, origins: args.configuration.origins()? };
+    let poll_interval = args.configuration.poll_interval(&loader.origins);
+    let mut known = poll_interval.map(|_| loader.checksums());
+    let (mut checked, monitoring) = loader.check(args.name.as_deref())?;
     checked.diagnostics.extend(args.java.notes().chain(args.configuration.notes()));
     let plan = check::accept(checked, args.strict)?;
     if args.java.dryrun {
         check::describe(&plan);
         return Ok(ExitCode::SUCCESS);
     }
-    let (name, timeout) = (plan.name.clone(), plan.limits.shutdown_timeout);
-
-    // Until the handlers are in place a signal kills the process, which recovery allows.
-    let channels = run::open_channels(&plan)?;
+    let (name, is_built_in) = (plan.name.clone(), loader.origins.is_empty());
     let threads =
         std::thread::available_parallelism().map_or(1, usize::from).min(MAX_NETWORK_THREADS);
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
     let runtime = runtime.context("cannot start the runtime")?;
-    let outcome = runtime.block_on(async {
-        let mut signals = Signals::new().context("cannot handle signals")?;
-        let agent = Agent::start(plan, channels, monitoring)?;
-        tracing::info!("agent {name}: started");
-        if origins.is_empty() {
-            introduce();
+    let serve = || -> Result<bool> {
+        let _entered = runtime.enter();
+        // Until the handlers are in place a signal kills the process, which recovery allows.
+        let mut agent = Agent::open(plan)?;
+        let orders = service::listen(&name).context("cannot handle signals")?;
+        let monitoring = monitoring.or_else(|| is_built_in.then(Monitoring::on_loopback));
+        let page = monitoring
+            .map(|own| own.start(agent.board()))
+            .transpose()
+            .context("cannot start monitoring")?;
+        agent.start()?;
+        for address in sockets::unclaimed() {
+            tracing::warn!(
+                "agent {name}: was given a socket for {address}, on which no source listens"
+            );
         }
-        signals.stop().await;
-        tracing::info!("agent {name}: stopping, within {timeout:?}; a second signal stops it at once");
-        let clean = tokio::select! {
-            clean = agent.stop(timeout) => clean,
-            () = signals.stop() => {
-                tracing::error!("agent {name}: stopped at once; events that were only in memory are lost");
-                // Not even destructors may run: they would wait for the disk.
-                std::process::exit(1);
+        tracing::info!("agent {name}: started");
+        service::ready();
+        page.filter(|_| is_built_in).inspect(|page| introduce(*page));
+
+        let mut wait = poll_interval;
+        let mut seen = known.clone();
+        loop {
+            match orders.recv_timeout(wait.unwrap_or(Duration::MAX)) {
+                Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => break,
+                Ok(Order::Reload) => seen = poll_interval.map(|_| loader.checksums()),
+                Err(RecvTimeoutError::Timeout) => {
+                    let before = seen.replace(loader.checksums());
+                    wait = if seen == known { poll_interval } else { Some(SETTLE) };
+                    if seen == known || seen != before {
+                        continue;
+                    }
+                }
             }
-        };
+            (known, wait) = (seen.clone(), poll_interval);
+            loader.reload(&mut agent, &name);
+        }
+        let timeout = agent.limits().shutdown_timeout;
+        tracing::info!(
+            "agent {name}: stopping, within {timeout:?}; a second signal stops it at once"
+        );
+        service::stopping(timeout);
+        let clean = runtime.block_on(agent.stop());
         tracing::info!("agent {name}: stopped");
-        Ok(if clean { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-    });
+        Ok(clean)
+    };
+    let outcome = serve();
     runtime.shutdown_background();
-    outcome
+    Ok(if outcome? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn introduce() {
+fn introduce(page: std::net::SocketAddr) {
     let program = std::env::current_exe().unwrap_or_else(|_| "penstock".into());
     let here = std::env::current_dir().unwrap_or_default();
     let program = program
@@ -83,29 +174,7 @@ fn introduce() {
     }
     say(format_args!(
         "\nPenstock is running. Send it a log file:\n\n    {program} send 127.0.0.1:44444 < app.log\n\n\
-         The lines land in ./penstock-data/out. `penstock example` prints this configuration.\n"
+         The lines land in ./penstock-data/out. Watch them go at http://{page}/\n\
+         `penstock example` prints this configuration.\n"
     ));
-}
-
-struct Signals([tokio::signal::unix::Signal; 3]);
-
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        Ok(Self([
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::hangup())?,
-        ]))
-    }
-
-    async fn stop(&mut self) {
-        let [terminate, interrupt, hangup] = &mut self.0;
-        loop {
-            tokio::select! {
-                _ = terminate.recv() => return,
-                _ = interrupt.recv() => return,
-                _ = hangup.recv() => tracing::warn!("SIGHUP is ignored: a changed configuration needs a restart"),
-            }
-        }
-    }
 }

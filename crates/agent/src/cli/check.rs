@@ -1,6 +1,5 @@
 //! `penstock check`, and the same check before anything runs.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -29,7 +28,7 @@ pub(super) struct Args {
 pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure> {
     let document = Document::read_files(&args.files)?.with_defines(&args.defines);
     let mut checked = Checked::new(&document, args.name.as_deref(), registry);
-    checked.read_defines(&document, "flume.monitoring", crate::run::Monitoring::configure);
+    checked.read_defines(&document, "flume.monitoring", crate::watch::Monitoring::configure);
     if args.strict {
         checked.make_strict();
     }
@@ -86,7 +85,7 @@ pub(super) fn accept(mut checked: Checked, strict: bool) -> anyhow::Result<Plan>
 /// Prints the diagnostics, and fails if any is an error.
 pub(super) fn report(diagnostics: &[Diagnostic]) -> anyhow::Result<()> {
     for diagnostic in diagnostics {
-        let _ = writeln!(std::io::stderr(), "{diagnostic}\n");
+        crate::log::tell(diagnostic.severity, &format!("{diagnostic}\n"));
     }
     match diagnostics.iter().filter(|diagnostic| diagnostic.severity == Severity::Error).count() {
         0 => Ok(()),

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 
@@ -115,11 +116,12 @@ pub(super) struct Configuration {
     /// That user's password
     #[arg(long, value_name = "PASSWORD", requires = "conf_user")]
     conf_password: Option<String>,
-    /// Obeyed, since a file is read only at the start.
-    #[arg(long, hide = true)]
+    /// Reload on SIGHUP alone, and not when the configuration changes
+    #[arg(long)]
     no_reload_conf: bool,
-    #[arg(short = 'i', long, hide = true)]
-    poll_interval: Option<OsString>,
+    /// How often to look for a change [default: 30, or 300 over HTTP]
+    #[arg(short = 'i', long, value_name = "SECONDS")]
+    poll_interval: Option<u32>,
     #[arg(short = 'b', long, hide = true)]
     backup_directory: Option<OsString>,
     #[arg(short = 'a', long, hide = true)]
@@ -154,12 +156,22 @@ impl Configuration {
         self.uris.iter().map(|uri| Origin::of_uri(uri, credentials.as_deref())).collect()
     }
 
+    /// `None` if nothing is watched. A pipe can be read only once.
+    pub(super) fn poll_interval(&self, origins: &[Origin]) -> Option<Duration> {
+        let can_reread = |origin: &Origin| !matches!(origin, Origin::File(path) if !path.is_file());
+        let default =
+            if origins.iter().any(|origin| matches!(origin, Origin::Http(_))) { 300 } else { 30 };
+        let seconds = self.poll_interval.filter(|&seconds| seconds > 0).unwrap_or(default);
+        let watches = !self.no_reload_conf && !origins.is_empty() && origins.iter().all(can_reread);
+        watches.then(|| Duration::from_secs(seconds.into()))
+    }
+
     pub(super) fn notes(&self) -> impl Iterator<Item = Diagnostic> {
         let flags = [
             (
-                self.poll_interval.is_some(),
+                self.poll_interval.is_some() && self.no_reload_conf,
                 "--poll-interval",
-                "a changed configuration needs a restart",
+                "--no-reload-conf is given",
             ),
             (
                 self.backup_directory.is_some(),

@@ -7,19 +7,22 @@ mod check;
 mod flume_ng;
 mod hosts;
 mod send;
+mod service;
+mod status;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
-use crate::{Registry, config};
+use crate::config::{self, Severity};
+use crate::{Registry, log};
 
 /// Ships events from sources to sinks through durable channels, configured as Apache Flume is.
 #[derive(Debug, Parser)]
 #[command(name = "penstock", version)]
 enum Command {
-    /// Run an agent until SIGTERM or SIGINT
+    /// Run an agent until SIGTERM or SIGINT. SIGHUP reloads its configuration
     #[command(alias = "node")]
     Agent(agent::Args),
     /// Send lines to an avro or thrift source
@@ -29,12 +32,19 @@ enum Command {
     /// Inspect, verify, export or mend a channel's files
     #[command(subcommand)]
     Channel(channel::Verb),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
     /// Print the built-in configuration, as a starting point
     Example,
+    /// Print the man page
+    #[command(hide = true)]
+    Man,
     /// Print every configuration key, with its default and meaning
     Manual,
     /// Send lines to a netcat source, and wait until each is acknowledged
     Send(send::Args),
+    /// Show a running agent's health, rates and backlog. Exits 1 if it is failing, 2 if unreachable
+    Status(status::Args),
     /// Print the version
     Version {
         #[command(flatten)]
@@ -68,11 +78,21 @@ fn print(text: &str) -> Result<ExitCode, Failure> {
 /// Runs the `penstock` command line with these components. Return its result from `main`.
 pub fn main(registry: &Registry) -> ExitCode {
     let command = Command::parse_from(std::env::args_os().map(flume_ng::respell));
-    if let Err(error) = crate::log::start() {
-        let _ = writeln!(std::io::stderr(), "error: cannot start the log's thread: {error}");
-        return ExitCode::FAILURE;
-    }
+    let prepared = match &command {
+        Command::Agent(args) => {
+            crate::net::sockets::inherit().and_then(|()| log::start(args.log_format))
+        }
+        _ => log::start(log::Format::Text),
+    };
     let outcome = match &command {
+        _ if prepared.is_err() => prepared.map(|()| ExitCode::FAILURE).map_err(Failure::from),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Command::command(), "penstock", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
+        Command::Man => man_page().map_err(Failure::from).and_then(|page| print(&page)),
+        Command::Status(args) => status::run(args),
         Command::Agent(args) => agent::run(args, registry),
         Command::AvroClient(args) => avro_client::run(args),
         Command::Check(args) => check::run(args, registry),
@@ -83,8 +103,34 @@ pub fn main(registry: &Registry) -> ExitCode {
         Command::Send(args) => send::run(args),
     };
     outcome.unwrap_or_else(|Failure(error, status)| {
-        let _ =
-            writeln!(std::io::stderr(), "error: {}", crate::text::printable(&format!("{error:#}")));
+        log::tell(
+            Severity::Error,
+            &format!("error: {}", crate::text::printable(&format!("{error:#}"))),
+        );
         status.into()
     })
+}
+
+/// One page, with a section for each command.
+fn man_page() -> anyhow::Result<String> {
+    let (mut root, mut page) = (Command::command().disable_help_subcommand(true), Vec::new());
+    root.build();
+    let man = clap_mangen::Man::new(root.clone());
+    man.render_title(&mut page)?;
+    man.render_name_section(&mut page)?;
+    man.render_synopsis_section(&mut page)?;
+    let nested =
+        root.get_subcommands().flat_map(|own| [own].into_iter().chain(own.get_subcommands()));
+    for command in nested.filter(|own| !own.is_hide_set() && !own.has_subcommands()) {
+        let (man, mut section) = (clap_mangen::Man::new(command.clone()), Vec::new());
+        man.render_description_section(&mut section)?;
+        man.render_options_section(&mut section)?;
+        let heading = format!(".SH \"{}\"", command.get_bin_name().unwrap_or_default());
+        let section = String::from_utf8(section)?
+            .replace(".SH DESCRIPTION", &heading)
+            .replace(".SH OPTIONS\n", "");
+        page.extend(section.bytes());
+    }
+    page.extend(b".SH \"SEE ALSO\"\n\\fBpenstock manual\\fR lists every configuration key.\n");
+    Ok(String::from_utf8(page)?)
 }

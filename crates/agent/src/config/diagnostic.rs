@@ -83,6 +83,15 @@ impl Diagnostic {
         }
     }
 
+    /// Such as ` on line 7 of a.conf`, or nothing.
+    pub(crate) fn whereabouts(&self) -> String {
+        let place = self
+            .place
+            .as_ref()
+            .map(|(place, _)| format!(" on line {} of {}", place.line, place.file));
+        place.unwrap_or_default()
+    }
+
     pub(crate) fn at_key(self, place: &Place) -> Self {
         Self { place: Some((place.clone(), place.key.clone())), ..self }
     }

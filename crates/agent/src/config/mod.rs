@@ -11,6 +11,7 @@ mod origin;
 mod plan;
 mod properties;
 mod settings;
+mod stamp;
 mod substitute;
 mod topics;
 mod value;
@@ -23,6 +24,7 @@ pub(crate) use manual::manual;
 pub(crate) use origin::Origin;
 pub(crate) use plan::{Limits, Plan, SinkPlan, SourcePlan};
 pub use settings::{Key, Settings};
+pub(crate) use stamp::Stamp;
 pub use value::{ByteSize, Millis, Value};
 
 use crate::Registry;

@@ -37,7 +37,7 @@ impl Origin {
         }
     }
 
-    pub(super) fn read(&self) -> Result<Vec<u8>> {
+    pub(crate) fn read(&self) -> Result<Vec<u8>> {
         let read = || match self {
             Self::File(path) => {
                 let mut bytes = Vec::new();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::kinds::configure;
 use super::layout::Layout;
-use super::{ByteSize, Diagnostic, Settings};
+use super::{ByteSize, Diagnostic, Settings, Stamp};
 use crate::channel::{self, ChannelPlan};
 use crate::net::{Address, Transport};
 use crate::registry::Registry;
@@ -32,7 +32,8 @@ pub(crate) struct Limits {
 
 pub(crate) struct SourcePlan {
     pub name: String,
-    pub source: Box<dyn Source>,
+    pub stamp: Stamp,
+    pub source: Arc<dyn Source>,
     pub route: Arc<Route>,
     /// Indexes into the plan's channels.
     pub channels: Vec<usize>,
@@ -41,6 +42,7 @@ pub(crate) struct SourcePlan {
 
 pub(crate) struct SinkPlan {
     pub name: String,
+    pub stamp: Stamp,
     pub setup: SinkSetup,
     pub channel: usize,
     pub dead_letter: Option<usize>,
@@ -157,7 +159,8 @@ impl Wiring<'_> {
         let channels = channels.collect();
         Some(SourcePlan {
             name,
-            source: source?,
+            stamp: Stamp::of(settings),
+            source: source?.into(),
             route: Arc::new(route),
             channels,
             topic_header: settings.topic_header.take(),
@@ -189,7 +192,7 @@ impl Wiring<'_> {
                 settings.error("deadLetter", "would send events round in a circle", help);
             }
         }
-        Some(SinkPlan { name, setup: setup?, channel, dead_letter })
+        Some(SinkPlan { name, stamp: Stamp::of(settings), setup: setup?, channel, dead_letter })
     }
 }
 

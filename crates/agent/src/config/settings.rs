@@ -253,6 +253,11 @@ impl Settings {
         self.unread.extract_if(.., |key, _| matches(key)).map(|(key, _)| key).collect()
     }
 
+    /// The keys with this start that nothing has read. They count as read afterwards.
+    pub(crate) fn unread_under(&mut self, prefix: &str) -> Vec<String> {
+        self.unread.extract_if(.., |key, _| key.starts_with(prefix)).map(|(key, _)| key).collect()
+    }
+
     /// For a key that other values refer to.
     pub(super) fn excuse(&mut self, key: &str) {
         self.unread.remove(key);

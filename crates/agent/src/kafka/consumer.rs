@@ -167,8 +167,12 @@ impl Consumer {
         if std::mem::take(&mut self.is_paused) {
             self.on_assignment(Client::resume);
         }
+        let start = Instant::now();
         while self.built.is_empty() && self.poll() {}
         self.end_batch();
+        let figures = &self.client.context().figures;
+        figures.add_time("KafkaEventGetTimer", start.elapsed());
+        figures.add("KafkaEmptyCount", self.built.is_empty().into());
         self.built.pop_front()
     }
 

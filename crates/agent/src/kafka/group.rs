@@ -94,7 +94,9 @@ fn bounds(client: &Client, names: &[Name], which: Offset) -> KafkaResult<BTreeMa
 
 impl Group {
     pub(super) fn new(owner: String, figures: Figures, starts_at_end: bool) -> Self {
-        [LAG, GAPS, COMMIT_TIME, "Partitions"].into_iter().for_each(|name| figures.add(name, 0));
+        [LAG, GAPS, COMMIT_TIME, "Partitions", "KafkaEventGetTimer", "KafkaEmptyCount"]
+            .into_iter()
+            .for_each(|name| figures.add(name, 0));
         let (owned, committing) = Default::default();
         Self { log: Log::new(owner), figures, starts_at_end, owned, committing }
     }
@@ -161,7 +163,7 @@ impl Group {
                 .log
                 .warn(format_args!("cannot commit offsets, so events may be repeated: {error}")),
         }
-        self.figures.add(COMMIT_TIME, start.elapsed().as_millis() as u64);
+        self.figures.add_time(COMMIT_TIME, start.elapsed());
     }
 
     /// Asks the brokers what waits, and whether retention has deleted records that were not read.

@@ -14,8 +14,8 @@ use super::producer::{Failure, Flight, Options, Producer, is_topic};
 use crate::figures::Figures;
 use crate::{Delivery, Kind, Settings, Sink, SinkSetup};
 
-const SEND_TIME: &str = "KafkaEventSendTimer";
-const ROLLBACKS: &str = "RollbackCount";
+pub(super) const SEND_TIME: &str = "KafkaEventSendTimer";
+pub(super) const ROLLBACKS: &str = "RollbackCount";
 const MAX_IN_FLIGHT: u64 = 64;
 /// How long a stop waits for the brokers. What they have not answered stays in the channel.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -136,7 +136,7 @@ impl Drop for Sending {
             start += run.len();
         }
         self.shared.figures.add(ROLLBACKS, delivered.contains(&false).into());
-        self.shared.figures.add(SEND_TIME, self.started.elapsed().as_millis() as u64);
+        self.shared.figures.add_time(SEND_TIME, self.started.elapsed());
     }
 }
 

@@ -1,6 +1,7 @@
 //! Accepting connections, up to a limit.
 
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::sockets::{self, Claim};
 use crate::Settings;
 use crate::text::Throttle;
 
@@ -61,14 +63,18 @@ impl Address {
     }
 
     /// Binds it. As in Java, a name with both kinds of address means its IPv4 one.
-    pub(crate) fn bind<T>(&self, bind: fn(SocketAddr) -> std::io::Result<T>) -> anyhow::Result<T> {
+    pub(crate) fn bind<S: From<OwnedFd> + Into<OwnedFd>>(
+        &self,
+        transport: Transport,
+        bind: fn(SocketAddr) -> std::io::Result<S>,
+    ) -> anyhow::Result<(S, Claim)> {
         let Self { host, port } = self;
         let resolved = (host.trim_matches(['[', ']']), *port).to_socket_addrs();
         resolved
             .and_then(|all| {
                 all.min_by_key(SocketAddr::is_ipv6).ok_or(std::io::ErrorKind::NotFound.into())
             })
-            .and_then(bind)
+            .and_then(|address| sockets::claim(transport, address, bind))
             .with_context(|| format!("cannot listen on {host}:{port}"))
     }
 }
@@ -78,20 +84,26 @@ pub(crate) struct Listener {
     /// Such as `source r1`, for the log.
     owner: String,
     socket: TcpListener,
+    claim: Claim,
 }
 
-fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+fn listen(address: SocketAddr) -> std::io::Result<std::net::TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
-    socket.listen(BACKLOG)
+    socket.listen(BACKLOG)?.into_std()
 }
 
 impl Listener {
     pub(crate) fn bind(owner: String, address: &Address) -> anyhow::Result<Self> {
-        let socket = address.bind(listen)?;
+        let (socket, claim) = address.bind(Transport::Tcp, listen)?;
+        socket.set_nonblocking(true)?;
         tracing::info!("{owner}: listening on {}", socket.local_addr()?);
-        Ok(Self { owner, socket })
+        Ok(Self { owner, socket: TcpListener::from_std(socket)?, claim })
+    }
+
+    pub(crate) fn address(&self) -> std::io::Result<SocketAddr> {
+        self.socket.local_addr()
     }
 
     /// Serves connections until `stop`, then waits for those that are open. One that finds no
@@ -103,7 +115,7 @@ impl Listener {
         stop: CancellationToken,
         serve: impl Fn(TcpStream) -> F,
     ) {
-        let Self { owner, socket } = self;
+        let Self { owner, socket, claim } = self;
         let (tasks, trouble) = (TaskTracker::new(), Throttle::default());
         let (refusals, refusal) =
             (Arc::new(Semaphore::new(MAX_REFUSALS)), Arc::<str>::from(refusal));
@@ -137,7 +149,7 @@ impl Listener {
                 });
             }
         }
-        drop(socket);
+        drop((socket, claim));
         tasks.close();
         tasks.wait().await;
     }

@@ -8,6 +8,7 @@ mod listener;
 pub(crate) mod names;
 mod pace;
 pub(crate) mod rpc;
+pub(crate) mod sockets;
 pub(crate) mod tls;
 
 pub(crate) use budget::{Budget, Held};

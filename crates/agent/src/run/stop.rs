@@ -7,8 +7,9 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout_at;
 use tx::{Channel, SaveError};
 
-use super::Agent;
+use super::{Agent, LiveSource};
 use crate::sink::Pump;
+use crate::watch::ChannelView;
 
 /// The end of the timeout, up to this much, is kept for closing the channels.
 const CLOSING: Duration = Duration::from_secs(3);
@@ -16,18 +17,18 @@ const CLOSING: Duration = Duration::from_secs(3);
 impl Agent {
     /// Closes intake, spills, lets sinks finish and memory drain, and syncs the checkpoints.
     /// Returns whether nothing was lost.
-    pub(crate) async fn stop(self, timeout: Duration) -> bool {
-        let now = Instant::now();
+    pub(crate) async fn stop(mut self) -> bool {
+        let (now, timeout) = (Instant::now(), self.plan.limits.shutdown_timeout);
         let (deadline, sinks_deadline) = (now + timeout, now + timeout - CLOSING.min(timeout / 5));
-        self.stopping.cancel();
-        self.sources.close();
+        self.board.change(|parts| parts.is_stopping = true);
+        self.sources.iter().for_each(LiveSource::ask_to_stop);
 
         // First of all, so that a second signal finds as little as possible in memory alone.
-        for (_, channel, _) in &self.channels {
-            let channel = Arc::clone(channel);
+        for view in &self.channels {
+            let channel = Arc::clone(&view.channel);
             spawn_blocking(move || channel.save());
         }
-        if timeout_at((now + timeout / 2).into(), self.sources.wait()).await.is_err() {
+        if !self.sources_end_by(now + timeout / 2).await {
             tracing::warn!(
                 "some sources still wait for their channels; their clients may have to send again"
             );
@@ -35,7 +36,10 @@ impl Agent {
 
         // No channel closes while another's sink may still have dead letters for it.
         let sinks_ended = Arc::new(Barrier::new(self.channels.len()));
-        let close = |(name, channel, pumps): (String, Arc<dyn Channel>, Vec<Pump>)| {
+        let close = |view: &Arc<ChannelView>| {
+            let (name, channel) = (view.label.name.clone(), Arc::clone(&view.channel));
+            let sinks = self.sinks.extract_if(.., |sink| sink.view.channel == name);
+            let pumps: Vec<_> = sinks.map(|sink| sink.pump).collect();
             let sinks_ended = Arc::clone(&sinks_ended);
             let closing = spawn_blocking(move || {
                 finish_sinks(&*channel, &pumps, sinks_deadline);
@@ -45,7 +49,7 @@ impl Agent {
             (name, closing)
         };
         let mut clean = true;
-        for (name, closing) in self.channels.into_iter().map(close).collect::<Vec<_>>() {
+        for (name, closing) in self.channels.iter().map(close).collect::<Vec<_>>() {
             match timeout_at(deadline.into(), closing).await {
                 Ok(Ok(Ok(()))) => continue,
                 Ok(Ok(Err(error @ SaveError::Checkpoint(_)))) => {
@@ -63,8 +67,16 @@ impl Agent {
             clean = false;
         }
         // Sources that can replay now know the fate of every batch, and save their positions.
-        let _ = timeout_at(deadline.into(), self.sources.wait()).await;
+        self.sources_end_by(deadline).await;
         clean
+    }
+
+    async fn sources_end_by(&mut self, deadline: Instant) -> bool {
+        let mut all = true;
+        for source in &mut self.sources {
+            all &= source.ends_by(deadline).await;
+        }
+        all
     }
 }
 

@@ -8,6 +8,8 @@ use tx::{BatchBuilder, Channel, Event, PutError, Take};
 /// A full channel is not waited for long: the events are rejected again with the next batch.
 const WAIT_FOR_ROOM: Duration = Duration::from_millis(200);
 const MAX_REASON_CHARS: usize = 1000;
+pub(crate) const DEAD_LETTER_HEADERS: [&str; 3] =
+    ["deadLetter.sink", "deadLetter.reason", "deadLetter.time"];
 
 /// An event's index in its batch, and why it was rejected.
 pub(super) type Rejection = (usize, String);
@@ -51,9 +53,8 @@ impl DeadLetter {
 
 fn letter(event: Event<'_>, [sink, reason, time]: [&str; 3]) -> tx::Batch {
     let reason: String = reason.chars().take(MAX_REASON_CHARS).collect();
-    let added =
-        [("deadLetter.sink", sink), ("deadLetter.reason", &reason), ("deadLetter.time", time)];
-    let kept = event.headers().filter(|(name, _)| added.iter().all(|(own, _)| own != name));
+    let added = DEAD_LETTER_HEADERS.into_iter().zip([sink, &reason, time]);
+    let kept = event.headers().filter(|(name, _)| !DEAD_LETTER_HEADERS.contains(name));
     let mut batch = BatchBuilder::default();
     batch.push(kept.chain(added), event.body());
     batch.finish()

@@ -17,7 +17,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) use dead_letter::DeadLetter;
+pub(crate) use dead_letter::{DEAD_LETTER_HEADERS, DeadLetter};
 pub use delivery::Delivery;
 pub(crate) use group::{Group, Seat};
 pub(crate) use pump::{Place, Pump, SinkCounters};

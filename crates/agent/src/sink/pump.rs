@@ -15,8 +15,8 @@ use super::delivery::Report;
 use super::host::Host;
 use super::{DeadLetter, Seat, SinkSetup};
 use crate::MAX_EVENT_BYTES;
-use crate::run::Counter;
 use crate::text::Throttle;
+use crate::watch::{Condition, Counter, Histogram};
 
 /// A thread cannot be killed, so hung sinks are replaced only this many times over.
 const MAX_HUNG_SINKS: usize = 16;
@@ -35,6 +35,10 @@ pub(crate) struct SinkCounters {
     pub write_failures: Counter,
     pub read_failures: Counter,
     pub figures: crate::figures::Figures,
+    pub latency: Histogram,
+    pub failing: Condition,
+    /// The rejected event that stays in the channel.
+    pub blocked: Condition,
 }
 
 /// Where a sink stands in its agent.
@@ -220,7 +224,7 @@ impl Worker {
                 }
                 Err(error) => {
                     self.counters.read_failures.add(1);
-                    self.trouble.warn(format_args!("sink {}: {error}", self.name));
+                    self.fail(&error.to_string());
                     self.back_off();
                 }
             }
@@ -241,8 +245,7 @@ impl Worker {
             match started {
                 Ok(host) => self.host = Some(host),
                 Err(error) => {
-                    self.trouble
-                        .warn(format_args!("sink {}: cannot be started: {error}", self.name));
+                    self.fail(&format!("cannot be started: {error}"));
                     self.back_off();
                 }
             }
@@ -287,7 +290,7 @@ impl Worker {
             }
             Report::Failed(error) => {
                 self.counters.errors.add(1);
-                self.trouble.warn(format_args!("sink {}: {error:#}", self.name));
+                self.fail(&format!("{error:#}"));
             }
             Report::Closed => self.host.iter_mut().for_each(|host| host.closed = true),
             Report::Ended => {
@@ -295,6 +298,27 @@ impl Worker {
                 self.drop_sink();
             }
         }
+    }
+
+    fn fail(&self, reason: &str) {
+        self.trouble.warn(format_args!("sink {}: {reason}", self.name));
+        // The text of a server's answer may quote an event, so it goes to the log alone.
+        let answer = reason.find(" answered ").unwrap_or(reason.len());
+        let end = reason[answer..].find(": ").map_or(reason.len(), |at| answer + at);
+        self.counters.failing.set(&reason[..end]);
+    }
+
+    /// Names the first rejected event that stays, if any does, and none of its content.
+    fn note_blocked(&self, take: &Take, rejections: &[Rejection]) {
+        let first = rejections
+            .first()
+            .and_then(|(index, reason)| Some((take.events().nth(*index)?, reason)));
+        let Some((event, reason)) = first else { return self.counters.blocked.clear() };
+        let (bytes, checksum) = (event.body().len(), crc32fast::hash(event.body()));
+        let reason = reason.split(": ").next().unwrap_or_default();
+        self.counters.blocked.set(&format!(
+            "an event whose body has {bytes} bytes and CRC-32 {checksum:08x} ({reason})"
+        ));
     }
 
     /// Returns the indexes of the events that are now in the dead-letter channel. The rest stay listed.
@@ -339,6 +363,13 @@ impl Worker {
         rejections.dedup_by_key(|(index, _)| *index);
         let stored = self.set_aside(&take, &mut rejections);
         let done = count + stored.len();
+        self.note_blocked(&take, &rejections);
+        match done + rejections.len() < take.len() {
+            true => self.counters.failing.begin("it did not deliver its batch"),
+            false => self.counters.failing.clear(),
+        }
+        let waited = take.oldest_put().and_then(|put| put.elapsed().ok());
+        self.counters.latency.record(waited.unwrap_or_default(), count as u64);
         delivered.extend(stored.into_iter().map(|index| index..index + 1));
         self.counters.write_failures.add((done < take.len()).into());
         // A rejected event does not slow those behind it, for as long as any get past.
@@ -361,6 +392,7 @@ impl Worker {
                 self.name,
                 self.patience
             );
+            self.counters.failing.set(&format!("it made no progress for {:?}", self.patience));
             self.counters.write_failures.add(1);
             self.back_off();
             let thread = self.drop_sink();

@@ -11,8 +11,8 @@ use crate::MAX_EVENT_BYTES;
 use crate::figures::Figures;
 use crate::net::{Budget, Held};
 use crate::route::{Leg, Route};
-use crate::run::Counter;
 use crate::text::Throttle;
+use crate::watch::{Condition, Counter};
 
 /// One of a source's channels.
 #[derive(Debug)]
@@ -54,6 +54,7 @@ pub(crate) struct SourceCounters {
     pub unrouted: Counter,
     pub interceptor_failures: Counter,
     pub figures: Figures,
+    pub failing: Condition,
 }
 
 /// A source's handle on its channels. Clones share it.

@@ -37,7 +37,8 @@ pub trait Source: Send + Sync {
     /// called within the agent's `tokio` runtime.
     ///
     /// # Errors
-    /// If the source cannot start. The agent then does not.
+    /// If the source cannot start. The agent then does not. If the work fails or panics later,
+    /// this is called again, with back-off.
     fn start(&self, intake: Intake) -> anyhow::Result<Running>;
 }
 

@@ -46,7 +46,7 @@ impl Port {
 
     pub(super) fn open(&self, intake: Intake, reader: impl Reader) -> anyhow::Result<Running> {
         use rustix::net::sockopt;
-        let socket = self.address.bind(std::net::UdpSocket::bind)?;
+        let (socket, claim) = self.address.bind(Transport::Udp, std::net::UdpSocket::bind)?;
         let (name, wanted) = (intake.name(), self.buffer_bytes.min(1 << 29) as usize);
         sockopt::set_socket_recv_buffer_size_force(&socket, wanted)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, wanted))?;
@@ -62,6 +62,7 @@ impl Port {
         let socket = UdpSocket::from_std(socket)?;
         let inode = rustix::fs::fstat(&socket)?.st_ino;
         Ok(Box::pin(async move {
+            let _claim = claim;
             let mut drops = Drops { inode, counted: 0, intake: &intake };
             let watch = async {
                 loop {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use queue_index::CheckpointFile;
-use wal_core::{Durability, Environment};
+use wal_core::{Compression, Durability, Environment, Keys};
 
 use crate::{Notice, Size, StorageError};
 
@@ -29,6 +29,10 @@ pub struct FileOptions {
     pub min_free_bytes: u64,
     /// Default: every put is synced before it is acknowledged.
     pub durability: Durability,
+    /// For what is put from now on. Default: none.
+    pub compression: Compression,
+    /// The key for what is put from now on, and those of the backlog. Default: none.
+    pub keys: Keys,
     /// How soon a take's commit is synced; with zero, the commit waits for it. Default 1 second.
     pub ack_sync_interval: Duration,
     /// How long a permit or a take may be held. Default 5 minutes.
@@ -53,6 +57,8 @@ impl FileOptions {
             max_disk_bytes: u64::MAX,
             min_free_bytes: 0,
             durability: Durability::EveryCommit,
+            compression: Compression::None,
+            keys: Keys::default(),
             ack_sync_interval: Duration::from_secs(1),
             lease_timeout: Duration::from_secs(300),
             environment: Environment::default(),
@@ -84,6 +90,7 @@ impl FileOptions {
         log.max_bytes = self.max_disk_bytes.saturating_sub(Self::CHECKPOINT_BYTES);
         log.min_free_bytes = self.min_free_bytes;
         log.durability = self.durability;
+        (log.compression, log.keys) = (self.compression, self.keys.clone());
         log.content_tag = crate::event::ENCODING;
         log.environment = self.environment.clone();
         log

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use queue_index::{CheckpointFile, Counts, LeaseId, PutId, Run};
 use wal_core::task::{Bell, Mutex, Worker};
-use wal_core::{Committed, Log, Reservation, Segment};
+use wal_core::{Committed, Log, Position, Reservation, Segment, Survey};
 
 use super::ledger::{Ledger, State};
 use super::reader::Reader;
@@ -75,6 +75,8 @@ impl DiskTier {
         if let Some(error) = rebuilt.missing_directory(recovery.survey()).filter(|_| !write_off) {
             return Err(error);
         }
+
+        ensure_key(recovery.survey(), rebuilt.index.oldest())?;
 
         let lost = rebuilt.losses.iter().map(|loss| loss.events).sum();
         let recovered = rebuilt.index.counts().depth() + lost;
@@ -286,6 +288,19 @@ impl DiskTier {
         self.state().claims.clear();
         appended.and(closed)?;
         recorded.map_err(SaveError::Checkpoint)
+    }
+}
+
+/// Fails now, and not at the first take, if the oldest event's key is missing. Whatever else is
+/// wrong with it is for a taker to find.
+fn ensure_key(survey: &Survey, oldest: Option<Run>) -> Result<(), StorageError> {
+    let first = oldest.and_then(|run| {
+        let segment = survey.segments.iter().find(|segment| segment.id() == run.file)?;
+        survey.read(segment, Position { record: run.first, ..segment.start() }).ok()?.next()
+    });
+    match first {
+        Some(Err(error @ StorageError::KeyMissing { .. })) => Err(error),
+        _ => Ok(()),
     }
 }
 

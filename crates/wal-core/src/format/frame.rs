@@ -1,7 +1,9 @@
 //! Frames: a header, then whole records.
 
-use super::Fields;
-use crate::Records;
+use bytes::Bytes;
+
+use super::{Fields, packing};
+use crate::{Error, Options, Records};
 
 pub(crate) const FRAME_HEADER: usize = 48;
 /// The most records that share a frame, in bytes: what one damaged byte can cost.
@@ -9,6 +11,9 @@ const FRAME_PAYLOAD: u64 = 256 << 10;
 
 const FIRST: u16 = 1;
 const LAST: u16 = 2;
+pub(super) const LZ4: u16 = 4;
+pub(super) const ZSTD: u16 = 8;
+pub(super) const ENCRYPTED: u16 = 16;
 
 /// The first bytes of every frame in a segment. Never zero, and stale after a reuse.
 pub(crate) fn marker(salt: u64) -> [u8; 4] {
@@ -17,33 +22,38 @@ pub(crate) fn marker(salt: u64) -> [u8; 4] {
 
 /// The most that a transaction of `payload` bytes takes in a segment. Any two neighbouring
 /// frames hold more than one full frame's worth.
-pub(crate) fn disk_bytes(payload: u64) -> u64 {
-    payload.saturating_add((payload / FRAME_PAYLOAD * 2 + 1) * FRAME_HEADER as u64)
+pub(crate) fn disk_bytes(payload: u64, options: &Options) -> u64 {
+    let overhead = FRAME_HEADER as u64 + options.keys.overhead();
+    payload.saturating_add((payload / FRAME_PAYLOAD * 2 + 1) * overhead)
 }
 
 /// The largest payload that is sure to fit in `room` bytes.
-pub(crate) fn max_payload(room: u64) -> u64 {
-    room.saturating_sub(disk_bytes(room) - room)
+pub(crate) fn max_payload(room: u64, options: &Options) -> u64 {
+    room.saturating_sub(disk_bytes(room, options) - room)
 }
 
 /// A frame's payload with its checksum, made before any lock is taken.
 #[derive(Debug)]
 pub(crate) struct Prepared {
-    pub records: Records,
-    pub checksum: u32,
+    pub payload: Bytes,
+    pub count: u32,
+    packing: u16,
+    checksum: u32,
 }
 
 /// Cuts a transaction into frames.
-pub(crate) fn prepare(mut records: Records) -> Vec<Prepared> {
+pub(crate) fn prepare(mut records: Records, options: &Options) -> Result<Vec<Prepared>, Error> {
     let mut frames = Vec::new();
     while !records.is_empty() {
         let mut frame = records.split_to(usize::MAX, FRAME_PAYLOAD);
         if frame.is_empty() {
             frame = records.split_to(1, u64::MAX);
         }
-        frames.push(Prepared { checksum: crc32fast::hash(frame.encoded()), records: frame });
+        let count = frame.len() as u32;
+        let (payload, packing) = packing::pack(frame.into_encoded(), count, options)?;
+        frames.push(Prepared { checksum: crc32fast::hash(&payload), payload, count, packing });
     }
-    frames
+    Ok(frames)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,13 +76,13 @@ pub(crate) struct FrameHeader {
 impl FrameHeader {
     pub(crate) fn new(frame: &Prepared, first: bool, last: bool) -> Self {
         Self {
-            length: frame.records.bytes() as u32,
+            length: frame.payload.len() as u32,
             first_record: 0,
             unix_millis: 0,
-            count: frame.records.len() as u32,
+            count: frame.count,
             synced_offset: 0,
             unsynced_records: 0,
-            flags: if first { FIRST } else { 0 } | if last { LAST } else { 0 },
+            flags: frame.packing | if first { FIRST } else { 0 } | if last { LAST } else { 0 },
             note_length: 0,
             payload_checksum: frame.checksum,
         }
@@ -86,9 +96,14 @@ impl FrameHeader {
         self.flags & LAST != 0
     }
 
-    /// Flags for compression, encryption or anything else that this version cannot read.
-    pub(crate) fn unknown_flags(&self) -> u16 {
+    /// The flags for compression and encryption.
+    pub(crate) fn packing(&self) -> u16 {
         self.flags & !(FIRST | LAST)
+    }
+
+    /// Flags that this build cannot read.
+    pub(crate) fn unknown_flags(&self) -> u16 {
+        self.packing() & !packing::READABLE
     }
 
     pub(crate) fn end_record(&self) -> u64 {

@@ -1,14 +1,19 @@
 //! The bytes on disk. `docs/format.md` is their specification.
 
+#[cfg(feature = "encryption")]
+mod cipher;
 mod frame;
 mod header;
 mod names;
+mod packing;
 
 pub(crate) use frame::{
     FRAME_HEADER, FrameHeader, Prepared, disk_bytes, marker, max_payload, prepare,
 };
 pub(crate) use header::{Block, HEADER_BLOCK, Header};
 pub(crate) use names::{Name, member_name, segment_name};
+pub use packing::{Compression, Keys};
+pub(crate) use packing::{Unreadable, unpack};
 
 /// Reads little-endian fields in order from a buffer known to be long enough.
 struct Fields<'a>(&'a [u8]);

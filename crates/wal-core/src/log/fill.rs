@@ -35,7 +35,7 @@ impl Log {
         let present = state.file_bytes.saturating_sub(state.files as u64 * 2 * HEADER_BLOCK);
         let released = state.released.iter().map(|segment| segment.place.room());
         let idle = state.active_room + state.spare_rooms().chain(released).sum::<u64>();
-        let claimed = state.reserved.total().saturating_add(format::disk_bytes(bytes));
+        let claimed = state.reserved.total().saturating_add(format::disk_bytes(bytes, options));
         (present.saturating_sub(idle).saturating_add(claimed), present + growth)
     }
 }
@@ -55,8 +55,14 @@ impl Shared {
         (true, None)
     }
 
+    /// Gives a first figure that is due to be taken again: the caller has yet to make its own files.
+    pub(super) fn measure_roughly(&self) {
+        self.measure();
+        self.state.lock().ceiling.measured = None;
+    }
+
     /// Only the allocator adds and deletes files, so their size cannot change under this.
-    pub(super) fn measure(&self) {
+    fn measure(&self) {
         let options = &self.options;
         let disk = &options.environment.disk;
         let mut free: Vec<u64> =

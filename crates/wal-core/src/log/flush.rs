@@ -106,9 +106,7 @@ impl Shared {
         }
         let frames = group.iter().flat_map(|append| &append.frames);
         let mut parts: Vec<IoSlice<'_>> = (headers.iter().zip(frames))
-            .flat_map(|(header, frame)| {
-                [IoSlice::new(header), IoSlice::new(frame.records.encoded())]
-            })
+            .flat_map(|(header, frame)| [IoSlice::new(header), IoSlice::new(&frame.payload)])
             .collect();
         file.write_all(start.offset, &mut parts)?;
         if must_sync {

@@ -128,7 +128,7 @@ impl Log {
                 shared.grow().map_err(Error::NoRoom)?;
             }
         }
-        shared.measure();
+        shared.measure_roughly();
         let (flusher, allocator) = (Arc::clone(&shared), Arc::clone(&shared));
         let workers = vec![
             Worker::spawn("wal-flush", &shared.flusher, move || {
@@ -170,7 +170,7 @@ impl Log {
         if bytes > limit {
             return Err(Error::TooLarge { bytes, limit });
         }
-        let bytes = format::disk_bytes(bytes);
+        let bytes = format::disk_bytes(bytes, &shared.options);
         let mut state = shared.state.lock();
         if state.closed {
             return Err(Error::Closed);
@@ -228,7 +228,7 @@ impl Log {
         if !reservation.shared.as_ref().is_some_and(|owner| Arc::ptr_eq(owner, shared)) {
             return Err(Error::Invalid("the reservation is for another log".to_owned()));
         }
-        let frames = format::prepare(records);
+        let frames = format::prepare(records, &shared.options)?;
         let mut state = shared.state.lock();
         reservation.shared = None;
         state.reserved.remove(reservation.bytes);
@@ -300,7 +300,7 @@ impl Log {
     /// # Errors
     /// If the file cannot be opened, or its whole directory is gone.
     pub fn read(&self, segment: &Segment, from: Position) -> Result<Cursor, Error> {
-        Cursor::open(&self.shared.options.environment.disk, segment, from)
+        Cursor::open(&self.shared.options, segment, from)
     }
 
     /// Copies damaged bytes into `damaged/` beside their segment, and returns the copy's path.

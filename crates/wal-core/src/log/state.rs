@@ -103,8 +103,8 @@ impl State {
         if let Some(error) = &self.failing {
             return Err(error.clone());
         }
-        let bytes = frames.iter().map(|frame| frame.records.bytes() + FRAME_HEADER as u64).sum();
-        let count: u64 = frames.iter().map(|frame| frame.records.len() as u64).sum();
+        let bytes = frames.iter().map(|frame| (frame.payload.len() + FRAME_HEADER) as u64).sum();
+        let count: u64 = frames.iter().map(|frame| u64::from(frame.count)).sum();
         if bytes > reservation.bytes {
             let problem =
                 format!("{bytes} bytes exceed their reservation of {}", reservation.bytes);

@@ -7,8 +7,9 @@ use std::path::PathBuf;
 
 pub(crate) use window::Window;
 
+use crate::format::{self, FrameHeader, Unreadable};
 use crate::fs::{Access, Disk};
-use crate::{Error, Position, Records, Segment};
+use crate::{Error, Keys, Options, Position, Records, Segment};
 
 /// An intact frame.
 #[derive(Clone, Debug)]
@@ -58,6 +59,9 @@ pub enum Entry {
 pub struct Cursor {
     /// `None` if the file has been deleted.
     window: Option<Window>,
+    keys: Keys,
+    /// No frame's records were ever larger than their segment.
+    segment_bytes: u64,
     path: PathBuf,
     next: Position,
     end: Position,
@@ -66,7 +70,12 @@ pub struct Cursor {
 
 impl Cursor {
     /// Starts at the frame that holds `from.record`, which lies at or after `from.offset`.
-    pub(crate) fn open(disk: &Disk, segment: &Segment, from: Position) -> Result<Self, Error> {
+    pub(crate) fn open(
+        options: &Options,
+        segment: &Segment,
+        from: Position,
+    ) -> Result<Self, Error> {
+        let disk = &options.environment.disk;
         let file = disk.open_if_present(segment.path(), Access::Read)?;
         if file.is_none() {
             ensure_still_mounted(disk, segment)?;
@@ -74,6 +83,8 @@ impl Cursor {
         let start = segment.start();
         Ok(Self {
             window: file.map(|file| Window::new(file, segment.header.salt, segment.end.offset)),
+            keys: options.keys.clone(),
+            segment_bytes: segment.size(),
             path: segment.path().to_owned(),
             next: Position {
                 file: start.file,
@@ -100,17 +111,31 @@ impl Cursor {
         }
     }
 
+    /// The records of the frame at `offset`, if it is intact.
+    fn records(&mut self, offset: u64, header: &FrameHeader) -> Result<Option<Records>, Error> {
+        let Some(window) = &mut self.window else { return Ok(None) };
+        let Some(payload) = window.payload(offset, header)? else { return Ok(None) };
+        match format::unpack(payload, header, &self.keys, self.segment_bytes) {
+            Ok(encoded) => Ok(Records::parse(encoded, header.count as usize)),
+            Err(Unreadable::Forged) => Ok(None),
+            Err(Unreadable::NoKey(key)) => {
+                Err(Error::KeyMissing { path: self.path.clone(), offset, key })
+            }
+        }
+    }
+
     /// The first intact frame that holds a record not yet passed.
     fn next_intact(&mut self) -> Result<Option<(Frame, u64)>, Error> {
-        let Some(window) = &mut self.window else { return Ok(None) };
         let mut from = self.next.offset;
-        while let Some((offset, header)) = window.next_header(from)? {
+        while let Some(window) = &mut self.window
+            && let Some((offset, header)) = window.next_header(from)?
+        {
             from = offset + header.disk_bytes();
             if header.end_record() <= self.next.record {
                 self.next.offset = from;
                 self.last_unix_millis = Some(header.unix_millis);
             } else if header.end_record() <= self.end.record
-                && let Some(records) = window.records(offset, &header)?
+                && let Some(records) = self.records(offset, &header)?
             {
                 let frame = Frame {
                     position: Position { file: self.end.file, offset, record: header.first_record },

@@ -2,9 +2,9 @@
 
 use bytes::Bytes;
 
+use crate::Error;
 use crate::format::{FRAME_HEADER, FrameHeader, marker};
 use crate::fs::Handle;
-use crate::{Error, Records};
 
 const READ_AHEAD: u64 = 1 << 20;
 
@@ -73,17 +73,17 @@ impl Window {
         Ok(None)
     }
 
-    /// The records of the frame at `offset`, if its payload is intact.
-    pub(crate) fn records(
+    /// The payload of the frame at `offset`, if it is intact. Finding that out needs no key.
+    pub(crate) fn payload(
         &mut self,
         offset: u64,
         header: &FrameHeader,
-    ) -> Result<Option<Records>, Error> {
+    ) -> Result<Option<Bytes>, Error> {
         if header.unknown_flags() != 0 {
             return Err(Error::Refused {
                 path: self.file.path().to_owned(),
                 reason: format!(
-                    "has a frame at byte {offset} with flags {:#x}, written by a newer version",
+                    "has a frame at byte {offset} with flags {:#x}, written by a newer version or one with more features",
                     header.unknown_flags()
                 ),
             });
@@ -93,7 +93,6 @@ impl Window {
         if bytes.get(FRAME_HEADER..end).map(crc32fast::hash) != Some(header.payload_checksum) {
             return Ok(None);
         }
-        let payload = bytes.slice(FRAME_HEADER + usize::from(header.note_length)..end);
-        Ok(Records::parse(payload, header.count as usize))
+        Ok(Some(bytes.slice(FRAME_HEADER + usize::from(header.note_length)..end)))
     }
 }

@@ -73,7 +73,7 @@ fn end_of_whole_transactions(
         if !continues
             || frame.first_record != next.record
             || frame.end_record() > below
-            || window.records(next.offset, &frame)?.is_none()
+            || window.payload(next.offset, &frame)?.is_none()
         {
             break;
         }

@@ -230,7 +230,7 @@ impl Survey {
     /// # Errors
     /// If the file cannot be opened.
     pub fn read(&self, segment: &Segment, from: Position) -> Result<Cursor, Error> {
-        Cursor::open(&self.options.environment.disk, segment, from)
+        Cursor::open(&self.options, segment, from)
     }
 
     /// [`Error::DirectoryMissing`], if fewer directories hold the log than it last used. That is

@@ -3,8 +3,10 @@
 mod drop;
 mod dump;
 mod health;
+mod import;
 mod inspect;
 mod load;
+mod requeue;
 mod target;
 
 use std::ops::ControlFlow;
@@ -31,6 +33,10 @@ pub(super) enum Verb {
     Repair(health::RepairArgs),
     /// Discard the oldest events to free space. Prints its plan unless given --apply
     Drop(drop::Args),
+    /// Move dead letters to another channel. Works beside a running agent
+    Requeue(requeue::Args),
+    /// Copy the waiting events of a stopped Flume file channel into an empty channel
+    Import(import::Args),
 }
 
 pub(super) fn run(verb: &Verb, registry: &Registry) -> Result<ExitCode, Failure> {
@@ -42,6 +48,8 @@ pub(super) fn run(verb: &Verb, registry: &Registry) -> Result<ExitCode, Failure>
         Verb::Load(args) => load::run(args, registry).map(done),
         Verb::Repair(args) => health::repair(args, registry).map(done),
         Verb::Drop(args) => drop::run(args, registry).map(done),
+        Verb::Requeue(args) => requeue::run(args, registry).map(done),
+        Verb::Import(args) => import::run(args, registry).map(done),
     };
     outcome.map_err(|error| Failure(error, 2))
 }

@@ -7,7 +7,7 @@ use tx::tools::Inspection;
 use tx::{FileChannel, FileOptions, Notice, StorageError};
 
 use crate::Registry;
-use crate::channel::{self, ChannelPlan, flume};
+use crate::channel::{self, ChannelPlan, adopt, flume};
 use crate::cli::{check, say};
 use crate::config::{Checked, Document, Severity};
 
@@ -36,17 +36,27 @@ pub(crate) struct Target {
 impl Target {
     /// A hybrid's files are a file channel's, so the tools treat both as one.
     pub(super) fn options(&self, registry: &Registry) -> anyhow::Result<FileOptions> {
-        match &self.checkpoint_dir {
-            Some(checkpoint_dir) => self.by_directories(checkpoint_dir),
-            None => self.by_configuration(registry),
-        }
+        let options = match &self.checkpoint_dir {
+            Some(checkpoint_dir) => self.by_directories(checkpoint_dir)?,
+            None => self.by_configuration(self.channel.as_deref(), registry)?,
+        };
+        adopt::finish(&options).map(|()| options)
+    }
+
+    /// Another channel of the same agent.
+    pub(super) fn sibling(&self, name: &str, registry: &Registry) -> anyhow::Result<FileOptions> {
+        let options = self.by_configuration(Some(name), registry)?;
+        adopt::finish(&options).map(|()| options)
     }
 
     fn by_directories(&self, checkpoint_dir: &PathBuf) -> anyhow::Result<FileOptions> {
         if let Some(file) =
             self.data_dirs.iter().chain([checkpoint_dir]).find_map(|dir| flume::find_file(dir))
         {
-            bail!("{} is a file of Flume's, which these tools do not read", file.display());
+            bail!(
+                "{} is a file of Flume's, which only `penstock channel import` reads, as --flume-checkpoint or --flume-data",
+                file.display()
+            );
         }
         let mut options = FileOptions::new(checkpoint_dir);
         options.data_dirs.clone_from(&self.data_dirs);
@@ -64,7 +74,11 @@ impl Target {
         Ok(options)
     }
 
-    fn by_configuration(&self, registry: &Registry) -> anyhow::Result<FileOptions> {
+    fn by_configuration(
+        &self,
+        channel: Option<&str>,
+        registry: &Registry,
+    ) -> anyhow::Result<FileOptions> {
         let document = Document::read_files(&self.files)?.only_channels();
         let mut checked =
             Checked::new(&document, check::only_agent(&document, self.name.as_deref())?, registry);
@@ -74,14 +88,14 @@ impl Target {
             plan.channels.iter().filter(|channel| channel.file().is_some()).collect();
         let names =
             on_disk.iter().map(|channel| channel.name.as_str()).collect::<Vec<_>>().join(", ");
-        let chosen = match (&self.channel, &on_disk[..]) {
+        let chosen = match (channel, &on_disk[..]) {
             (_, []) => bail!("agent {} has no channel on disk", plan.name),
             (None, [only]) => Some(only),
             (None, _) => bail!(
                 "agent {} has several channels on disk; choose one with --channel: {names}",
                 plan.name
             ),
-            (Some(name), _) => on_disk.iter().find(|channel| channel.name == *name),
+            (Some(name), _) => on_disk.iter().find(|channel| channel.name == name),
         };
         chosen
             .copied()

@@ -14,7 +14,7 @@ use crate::kafka::group::LAG;
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// The time of the oldest record in memory, or 0.
-const OLDEST: &str = "Oldest";
+const OLDEST: &str = "OldestFetchedTime";
 
 #[derive(Debug)]
 pub(super) struct Inbox {
@@ -23,8 +23,12 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
-    pub(super) fn start(owner: String, options: Options, channel: Arc<MemoryChannel>) -> Self {
-        let figures = Figures::default();
+    pub(super) fn start(
+        owner: String,
+        options: Options,
+        channel: Arc<MemoryChannel>,
+        figures: Figures,
+    ) -> Self {
         let (shared, name) = (figures.clone(), owner.clone());
         let thread = std::thread::Builder::new().name("kafka-inbox".into()).spawn(move || {
             while !is_closed(&channel) {

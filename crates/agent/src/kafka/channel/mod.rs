@@ -14,8 +14,10 @@ use tx::{Channel, MemoryChannel, MemoryOptions, Reserving, SaveError, Size, Stat
 use self::inbox::Inbox;
 use self::outbox::Outbox;
 use super::consumer::{self, Decoding, Topics};
+use super::sink::{ROLLBACKS, SEND_TIME};
 use super::{client, producer};
 use crate::Settings;
+use crate::figures::Figures;
 
 #[derive(Clone)]
 pub(crate) struct Options {
@@ -24,6 +26,7 @@ pub(crate) struct Options {
     consumer: consumer::Options,
     /// The bounds on what is on its way to the brokers, and again on what has come from them.
     pub memory: MemoryOptions,
+    pub figures: Figures,
 }
 
 impl Options {
@@ -51,7 +54,11 @@ impl Options {
         );
         let consumer =
             consumer::Options::configure(settings, &servers, "earliest", topics, decoding);
-        Self { topic, producer, consumer, memory }
+        let figures = Figures::default();
+        [SEND_TIME, ROLLBACKS, "KafkaEventGetTimer", "KafkaCommitTimer"]
+            .into_iter()
+            .for_each(|name| figures.add(name, 0));
+        Self { topic, producer, consumer, memory, figures }
     }
 
     pub(crate) fn topic(&self) -> &str {
@@ -104,7 +111,12 @@ impl Channel for KafkaChannel {
 
     fn take_async(&self, limits: Size) -> Taking {
         let start = || {
-            Inbox::start(self.owner.clone(), self.options.consumer.clone(), Arc::clone(&self.takes))
+            Inbox::start(
+                self.owner.clone(),
+                self.options.consumer.clone(),
+                Arc::clone(&self.takes),
+                self.options.figures.clone(),
+            )
         };
         self.inbox.get_or_init(|| Mutex::new(start()));
         self.takes.take_async(limits)

@@ -32,6 +32,7 @@ struct Room {
     state: Mutex<State>,
     limit: Size,
     hub: Weak<Hub>,
+    figures: crate::figures::Figures,
 }
 
 struct State {
@@ -63,6 +64,7 @@ struct Sending {
     size: Size,
     outcome: Signal<Outcome>,
     failure: OnceLock<String>,
+    started: Instant,
 }
 
 impl Flight for Sending {
@@ -89,6 +91,8 @@ impl Drop for Sending {
             &mut state.counters.put
         } += self.size.events as u64;
         drop(state);
+        self.room.figures.add_time(super::SEND_TIME, self.started.elapsed());
+        self.room.figures.add(super::ROLLBACKS, failure.is_some().into());
         self.outcome.set(failure.map_or(Ok(None), |why| Err(failed(why))));
         self.room.hub.upgrade().inspect(|hub| hub.serve());
     }
@@ -113,7 +117,12 @@ impl Outbox {
             owner: owner.to_owned(),
             topic: options.topic.clone(),
             producer: RwLock::new(Producer::start(owner.to_owned(), &options.producer)?),
-            room: Arc::new(Room { state, limit, hub: Arc::downgrade(&hub) }),
+            room: Arc::new(Room {
+                state,
+                limit,
+                hub: Arc::downgrade(&hub),
+                figures: options.figures.clone(),
+            }),
             scheduler,
         };
         Ok(Front::new(outbox, hub, memory.max_batch(), memory.lease_timeout)?)
@@ -148,6 +157,7 @@ impl Outbox {
             size: batch.size(),
             outcome: outcome.clone(),
             failure: OnceLock::new(),
+            started: Instant::now(),
         });
         batch
             .events()

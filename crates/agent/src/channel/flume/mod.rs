@@ -1,6 +1,16 @@
-//! Recognises a Flume file channel, so that its backlog is never stranded in silence.
+//! Flume's file channel: recognising one, so that its backlog is never stranded in silence, and
+//! reading one without changing it.
+
+mod checkpoint;
+mod log;
+mod marks;
+mod record;
+mod replay;
 
 use std::path::{Path, PathBuf};
+
+pub(crate) use log::Logs;
+pub(crate) use replay::Backlog;
 
 /// Where Flume keeps `checkpoint` or `data` when its key is unset.
 pub(super) fn default_directory(home: &Path, part: &str) -> PathBuf {

@@ -1,43 +1,11 @@
-//! Counters, and Flume's `/metrics` JSON, in which every value is a string.
+//! Flume's `/metrics` JSON, in which every value is a string.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
-use tx::{Channel, Stats};
-
+use super::{ChannelView, Label, Parts};
 use crate::Intake;
+use crate::channel::Storage;
 use crate::sink::SinkCounters;
-
-#[derive(Debug, Default)]
-pub(crate) struct Counter(AtomicU64);
-
-impl Counter {
-    pub(crate) fn add(&self, amount: u64) {
-        self.0.fetch_add(amount, Relaxed);
-    }
-
-    fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Tiers {
-    Memory,
-    Disk,
-    Both,
-}
-
-/// Everything that is measured, by name.
-#[derive(Debug, Default)]
-pub(super) struct Metrics {
-    pub start_unix_millis: i64,
-    pub sources: Vec<Intake>,
-    pub channels: Vec<(String, Arc<dyn Channel>, Tiers)>,
-    pub sinks: Vec<(String, Arc<SinkCounters>)>,
-}
 
 type Values = BTreeMap<&'static str, String>;
 
@@ -45,26 +13,20 @@ fn values(counts: impl IntoIterator<Item = (&'static str, u64)>) -> Values {
     counts.into_iter().map(|(name, count)| (name, count.to_string())).collect()
 }
 
-impl Metrics {
-    /// May read from the disk, for an age.
-    pub(super) fn to_json(&self) -> String {
-        let sources = self.sources.iter().map(|intake| ("SOURCE", intake.name(), source(intake)));
-        let channels = self
-            .channels
-            .iter()
-            .map(|(name, c, tiers)| ("CHANNEL", name.as_str(), channel(&c.stats(), *tiers)));
-        let sinks =
-            self.sinks.iter().map(|(name, counters)| ("SINK", name.as_str(), sink(counters)));
-        let entry = |(kind, name, mut values): (&str, &str, Values)| {
-            values.extend([
-                ("Type", kind.to_owned()),
-                ("StartTime", self.start_unix_millis.to_string()),
-                ("StopTime", "0".into()),
-            ]);
-            (format!("{kind}.{name}"), serde_json::Value::from_iter(values))
-        };
-        serde_json::Value::from_iter(sources.chain(channels).chain(sinks).map(entry)).to_string()
-    }
+/// May read from the disk, for an age.
+pub(super) fn render(parts: &Parts) -> String {
+    let sources = parts.sources.iter().map(|own| ("SOURCE", &own.label, source(&own.intake)));
+    let channels = parts.channels.iter().map(|own| ("CHANNEL", &own.label, channel(own)));
+    let sinks = parts.sinks.iter().map(|own| ("SINK", &own.label, sink(&own.counters)));
+    let entry = |(role, label, mut values): (&str, &Label, Values)| {
+        values.extend([
+            ("Type", role.to_owned()),
+            ("StartTime", label.start_unix_millis.to_string()),
+            ("StopTime", "0".into()),
+        ]);
+        (format!("{role}.{}", label.name), serde_json::Value::from_iter(values))
+    };
+    serde_json::Value::from_iter(sources.chain(channels).chain(sinks).map(entry)).to_string()
 }
 
 fn source(intake: &Intake) -> Values {
@@ -92,7 +54,8 @@ fn source(intake: &Intake) -> Values {
     )
 }
 
-fn channel(stats: &Stats, tiers: Tiers) -> Values {
+fn channel(view: &ChannelView) -> Values {
+    let stats = view.channel.stats();
     let mut all = values([
         ("ChannelSize", stats.depth),
         ("ChannelCapacity", stats.capacity),
@@ -108,18 +71,22 @@ fn channel(stats: &Stats, tiers: Tiers) -> Values {
         "ChannelFillPercentage",
         java_double(100.0 * stats.depth as f64 / stats.capacity as f64),
     );
-    if tiers != Tiers::Memory {
+    all.extend(values(view.plan.figures().all()));
+    if view.plan.file().is_some() {
         // A channel that cannot open stops the agent, so one that is measured is open.
         all.insert("Open", true.to_string());
         all.extend(values([
             ("Closed", 0),
+            ("Unhealthy", view.plan.trouble.recent().is_some().into()),
+            // The checkpoint is its own backup.
+            ("CheckpointBackupWriteErrorCount", 0),
             ("EventPutErrorCount", stats.write_errors),
             ("EventTakeErrorCount", stats.read_errors),
             ("CheckpointWriteErrorCount", stats.checkpoint_errors),
             ("SyncCount", stats.syncs),
         ]));
     }
-    if tiers == Tiers::Both {
+    if matches!(view.plan.storage, Storage::Hybrid(_)) {
         all.extend(values([
             ("MemorySize", stats.memory_events),
             ("OverflowSize", stats.disk_events),

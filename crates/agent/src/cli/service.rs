@@ -1,0 +1,72 @@
+//! Being a service: signals, and what systemd is told.
+
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, bounded};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+
+pub(super) enum Order {
+    Reload,
+    Stop,
+}
+
+/// Handles signals, and feeds the watchdog for as long as the runtime runs tasks.
+pub(super) fn listen(agent: &str) -> std::io::Result<Receiver<Order>> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut hangup, agent) = (signal(SignalKind::hangup())?, agent.to_owned());
+    let (orders, received) = bounded(2);
+    tokio::spawn(async move {
+        for is_second in [false, true] {
+            loop {
+                tokio::select! {
+                    _ = terminate.recv() => break,
+                    _ = interrupt.recv() => break,
+                    // One reload that waits serves for all, and leaves room for the stop.
+                    _ = hangup.recv() => if orders.is_empty() { drop(orders.try_send(Order::Reload)) },
+                }
+            }
+            if is_second {
+                tracing::error!(
+                    "agent {agent}: stopped at once; events that were only in memory are lost"
+                );
+                // Not even destructors may run: they would wait for the disk.
+                std::process::exit(1);
+            }
+            let _ = orders.try_send(Order::Stop);
+        }
+    });
+    let mut micros = 0;
+    if sd_notify::watchdog_enabled(false, &mut micros) {
+        tokio::spawn(async move {
+            loop {
+                tell(&[NotifyState::Watchdog]);
+                tokio::time::sleep(Duration::from_micros(micros / 3)).await;
+            }
+        });
+    }
+    Ok(received)
+}
+
+/// Does nothing unless systemd has asked.
+fn tell(states: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(false, states) {
+        tracing::warn!("cannot reach NOTIFY_SOCKET: {error}");
+    }
+}
+
+pub(super) fn ready() {
+    tell(&[NotifyState::Ready]);
+}
+
+pub(super) fn reloading() {
+    let now = NotifyState::monotonic_usec_now();
+    tell(&[NotifyState::Reloading].into_iter().chain(now).collect::<Vec<_>>());
+}
+
+/// Also asks not to be killed within the time that the stop may take.
+pub(super) fn stopping(timeout: Duration) {
+    let micros = (timeout.as_micros() + 5_000_000).try_into().unwrap_or(u32::MAX);
+    tell(&[NotifyState::Stopping, NotifyState::ExtendTimeoutUsec(micros)]);
+}

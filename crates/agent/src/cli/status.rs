@@ -1,0 +1,148 @@
+//! `penstock status`.
+
+use std::fmt::Write;
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::{Failure, print};
+use crate::Value;
+use crate::net::http_client::{Client, Endpoint};
+use crate::text::{bytes, count, printable, span};
+use crate::watch::status::{State, Status};
+
+const WATCH_EVERY: Duration = Duration::from_secs(2);
+const MAX_ANSWER_BYTES: usize = 16 << 20;
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Args {
+    /// The agent's monitoring port
+    #[arg(value_name = "HOST:PORT", default_value = "127.0.0.1:41414")]
+    address: String,
+    /// Show it again every two seconds
+    #[arg(short, long)]
+    watch: bool,
+    /// Print JSON, on one line
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(args: &Args) -> Result<ExitCode, Failure> {
+    let show = |status: &Status| match args.json {
+        true => serde_json::json!(status).to_string() + "\n",
+        false => describe(status),
+    };
+    if !args.watch {
+        let status = fetch(&args.address).map_err(|error| Failure(error, 2))?;
+        print(&show(&status))?;
+        return Ok(if status.health.state == State::Failing {
+            ExitCode::FAILURE
+        } else {
+            ExitCode::SUCCESS
+        });
+    }
+    let clear = if std::io::stdout().is_terminal() && !args.json { "\x1b[H\x1b[2J" } else { "" };
+    loop {
+        // An agent that is restarting is worth waiting for.
+        let text = fetch(&args.address).map(|status| show(&status)).unwrap_or_else(|error| {
+            match args.json {
+                true => serde_json::json!({"error": format!("{error:#}")}).to_string() + "\n",
+                false => format!("{}\n", printable(&format!("{error:#}"))),
+            }
+        });
+        if std::io::Write::write_all(&mut std::io::stdout(), format!("{clear}{text}").as_bytes())
+            .is_err()
+        {
+            return Ok(ExitCode::SUCCESS);
+        }
+        std::thread::sleep(WATCH_EVERY);
+    }
+}
+
+fn fetch(address: &str) -> Result<Status> {
+    let scheme = if address.contains("://") { "" } else { "http://" };
+    let endpoint = Endpoint::parse(&format!("{scheme}{}/status", address.trim_end_matches('/')));
+    let endpoint = endpoint.map_err(|_| anyhow!("`{address}` is not HOST:PORT"))?;
+    let (code, body) =
+        Client::fetch(endpoint, Default::default(), MAX_ANSWER_BYTES).with_context(|| {
+            format!(
+                "cannot ask {address}; does an agent run there with -Dflume.monitoring.type=http?"
+            )
+        })?;
+    ensure!(
+        code.is_success(),
+        "{address} answered {code}, so it is not a Penstock monitoring port"
+    );
+    serde_json::from_slice(&body)
+        .with_context(|| format!("{address} is not a Penstock monitoring port"))
+}
+
+fn describe(status: &Status) -> String {
+    let mut text = format!("agent {}: {}\n", printable(&status.agent), status.health.state.word());
+    for finding in &status.health.findings {
+        let _ = write!(
+            text,
+            "\n{}: {}\n  {}\n",
+            finding.state.word(),
+            printable(&finding.problem),
+            printable(&finding.advice)
+        );
+    }
+    let rate = |rate: f64| count(rate.round() as u64);
+    let sources = status.sources.iter().map(|own| {
+        [
+            own.name.clone(),
+            own.r#type.clone(),
+            rate(own.per_second),
+            count(own.accepted),
+            own.unread().unwrap_or("-".into()),
+        ]
+    });
+    text += &table(["SOURCE", "TYPE", "EVENTS/S", "ACCEPTED", "UNREAD"], sources);
+    let channels = status.channels.iter().map(|own| {
+        let oldest = if own.depth == 0 { "-".to_owned() } else { span(own.oldest_age_seconds) };
+        let (memory, disk) = (count(own.memory_events), count(own.disk_events));
+        [
+            own.name.clone(),
+            own.r#type.clone(),
+            rate(own.in_per_second),
+            rate(own.out_per_second),
+            memory,
+            disk,
+            bytes(own.bytes),
+            oldest,
+        ]
+    });
+    text += &table(
+        ["CHANNEL", "TYPE", "IN/S", "OUT/S", "IN MEMORY", "ON DISK", "SIZE", "OLDEST"],
+        channels,
+    );
+    let sinks = status.sinks.iter().map(|own| {
+        [
+            own.name.clone(),
+            own.r#type.clone(),
+            rate(own.per_second),
+            count(own.delivered),
+            own.channel.clone(),
+        ]
+    });
+    text + &table(["SINK", "TYPE", "EVENTS/S", "DELIVERED", "FROM"], sinks)
+}
+
+/// The first two columns are set to the left, and the others to the right.
+fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows = rows.map(|row| row.map(|cell| printable(&cell).into_owned()));
+    let rows: Vec<_> = [heading.map(String::from)].into_iter().chain(rows).collect();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let cell = |(column, cell): (usize, &String)| match (column, width(column)) {
+        (..2, width) => format!("{cell:width$}"),
+        (_, width) => format!("{cell:>width$}"),
+    };
+    let lines = rows
+        .iter()
+        .map(|row| row.iter().enumerate().map(cell).collect::<Vec<_>>().join("  ") + "\n");
+    if rows.len() > 1 { "\n".to_owned() + &lines.collect::<String>() } else { String::new() }
+}

@@ -1,0 +1,137 @@
+//! The monitoring port.
+
+use std::sync::Arc;
+
+use hyper::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, HeaderValue};
+use hyper::{Method, StatusCode};
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use super::status::{State, Status};
+use super::{Board, flume, health, page, prometheus, trend};
+use crate::Settings;
+use crate::net::http::{self, Request, Response};
+use crate::net::{Address, Listener};
+
+/// Apart from the sources' limit, so that a flood of clients does not blind the operator.
+const MAX_CONNECTIONS: usize = 64;
+const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
+
+#[derive(Debug)]
+pub(crate) struct Monitoring {
+    address: Address,
+    /// Nobody asked for this port, so any other does if it is taken.
+    is_optional: bool,
+}
+
+const JSON: &str = "application/json;charset=utf-8";
+
+impl Monitoring {
+    pub(crate) fn configure(settings: &mut Settings) -> Option<Self> {
+        let kind: Option<String> = settings
+            .key(
+                "type",
+                "With `http`, serves [metrics, health and a status page](operations.md#seeing).",
+            )
+            .optional("off");
+        let host = settings.key("bind", "The host name or address to listen on.").or("0.0.0.0");
+        let port = settings
+            .key("port", "The TCP port. With 0, the system chooses one and the log names it.")
+            .or("41414");
+        let is_http = |kind: &str| {
+            kind.eq_ignore_ascii_case("http")
+                || kind == "org.apache.flume.instrumentation.http.HTTPMetricsServer"
+        };
+        match kind {
+            Some(kind) if is_http(&kind) => {
+                return Some(Self { address: Address { host, port }, is_optional: false });
+            }
+            Some(_) => settings.error("type", "has a bad value", "expected `http`"),
+            None => ["bind", "port"]
+                .iter()
+                .for_each(|key| settings.note(key, "add `-Dflume.monitoring.type=http`")),
+        }
+        None
+    }
+
+    /// For the built-in configuration.
+    pub(crate) fn on_loopback() -> Self {
+        Self { address: Address { host: "127.0.0.1".to_owned(), port: 41414 }, is_optional: true }
+    }
+
+    /// Serves for as long as the process lives, so that a slow stop can be watched. Call it within
+    /// a `tokio` runtime.
+    pub(crate) fn start(&self, board: &Arc<Board>) -> anyhow::Result<std::net::SocketAddr> {
+        let bind = |address| Listener::bind("monitoring".to_owned(), address);
+        let any = Address { port: 0, ..self.address.clone() };
+        let listener = bind(&self.address)
+            .or_else(|error| if self.is_optional { bind(&any) } else { Err(error) })?;
+        let (address, sampled) = (listener.address()?, Arc::clone(board));
+        std::thread::Builder::new().name("trend".into()).spawn(move || trend::sample(&sampled))?;
+        tokio::spawn(serve(listener, Arc::clone(board)));
+        Ok(address)
+    }
+}
+
+async fn serve(listener: Listener, board: Arc<Board>) {
+    let (slots, never) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), CancellationToken::new());
+    let refusal = http::too_many_connections("too many monitoring connections");
+    let serve = |stream| {
+        let board = Arc::clone(&board);
+        http::limit_writes(&stream, TIMEOUT);
+        http::serve(stream, TIMEOUT, never.clone(), move |request| {
+            answer(request, Arc::clone(&board))
+        })
+    };
+    listener.serve(slots, refusal, never.clone(), serve).await;
+}
+
+async fn answer(request: Request, board: Arc<Board>) -> Response {
+    if let Some(refusal) = http::refuse_method(&request, &[Method::GET, Method::HEAD]) {
+        return refusal;
+    }
+    let uri = request.uri().clone();
+    let drawn = tokio::task::spawn_blocking(move || draw(&uri, &board)).await;
+    let mut response =
+        drawn.unwrap_or_else(|error| http::text(StatusCode::INTERNAL_SERVER_ERROR, error));
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response.headers_mut().insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static(page::POLICY));
+    response
+}
+
+fn draw(uri: &hyper::Uri, board: &Board) -> Response {
+    let (parts, ok) = (board.parts(), StatusCode::OK);
+    let status = || Status::of(board, &parts);
+    match uri.path().to_lowercase().as_str() {
+        "/" => {
+            let page = page::render(&status(), &parts, uri.query() != Some("paused"));
+            http::response(ok, "text/html;charset=utf-8", page)
+        }
+        "/metrics" => http::response(ok, JSON, flume::render(&parts)),
+        "/metrics/prometheus" => http::response(
+            ok,
+            "text/plain; version=0.0.4; charset=utf-8",
+            prometheus::render(board, &parts),
+        ),
+        "/status" => json(ok, &status()),
+        "/health" => {
+            let health = status().health;
+            json(
+                if health.state == State::Failing { StatusCode::SERVICE_UNAVAILABLE } else { ok },
+                &health,
+            )
+        }
+        "/ready" => match health::unready(&parts) {
+            Some(why) => http::text(StatusCode::SERVICE_UNAVAILABLE, why),
+            None => http::text(ok, "ready"),
+        },
+        _ => http::text(StatusCode::NOT_FOUND, "not found; try /metrics, or / for the status page"),
+    }
+}
+
+fn json(status: StatusCode, value: &impl serde::Serialize) -> Response {
+    match serde_json::to_string_pretty(value) {
+        Ok(text) => http::response(status, JSON, text + "\n"),
+        Err(error) => http::text(StatusCode::INTERNAL_SERVER_ERROR, error),
+    }
+}

@@ -1,0 +1,89 @@
+//! The last five minutes of each component, for rates, forecasts and graphs.
+
+use std::collections::VecDeque;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tx::Stats;
+
+use super::Board;
+
+pub(super) const SAMPLE_EVERY: Duration = Duration::from_secs(2);
+pub(super) const SAMPLES: usize = 150;
+
+#[derive(Debug)]
+pub(crate) struct Trend<T>(Mutex<VecDeque<(Instant, T)>>);
+
+impl<T> Default for Trend<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T: Copy> Trend<T> {
+    fn lock(&self) -> MutexGuard<'_, VecDeque<(Instant, T)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn push(&self, value: T) {
+        let mut samples = self.lock();
+        if samples.len() == SAMPLES {
+            samples.pop_front();
+        }
+        samples.push_back((Instant::now(), value));
+    }
+
+    pub(super) fn all(&self) -> Vec<T> {
+        self.lock().iter().map(|(_, value)| *value).collect()
+    }
+
+    /// How much a figure has grown each second, over about this many seconds up to `now`.
+    pub(super) fn rate(&self, seconds: u64, now: T, figure: fn(T) -> u64) -> f64 {
+        let samples = self.lock();
+        let within = samples.iter().find(|(at, _)| at.elapsed() <= Duration::from_secs(seconds));
+        within.map_or(0.0, |&(at, then)| {
+            (figure(now) as f64 - figure(then) as f64) / at.elapsed().as_secs_f64().max(1.0)
+        })
+    }
+}
+
+/// What is remembered of a channel's [`Stats`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Level {
+    pub(super) put: u64,
+    pub(super) taken: u64,
+    pub(super) memory_events: u64,
+    pub(super) disk_events: u64,
+    pub(super) bytes: u64,
+    pub(super) age_millis: u64,
+    pub(super) backpressure_millis: u64,
+}
+
+impl From<&Stats> for Level {
+    fn from(stats: &Stats) -> Self {
+        Self {
+            put: stats.put,
+            taken: stats.taken,
+            memory_events: stats.memory_events,
+            disk_events: stats.disk_events,
+            bytes: stats.memory_bytes + stats.disk_event_bytes,
+            age_millis: stats.oldest_age.unwrap_or_default().as_millis() as u64,
+            backpressure_millis: stats.backpressure.as_millis() as u64,
+        }
+    }
+}
+
+/// Runs for as long as the process does.
+pub(super) fn sample(board: &Board) {
+    loop {
+        let parts = board.parts();
+        parts
+            .sources
+            .iter()
+            .for_each(|own| own.accepted.push(own.intake.counters().events_accepted.get()));
+        parts.sinks.iter().for_each(|own| own.delivered.push(own.counters.delivered.get()));
+        parts.channels.iter().for_each(|own| own.levels.push((&own.channel.stats()).into()));
+        drop(parts);
+        std::thread::sleep(SAMPLE_EVERY);
+    }
+}

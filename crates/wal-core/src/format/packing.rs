@@ -1,0 +1,139 @@
+//! What is done to a frame's records on their way to the disk: compression, then encryption.
+
+use bytes::Bytes;
+
+use super::frame::{ENCRYPTED, FrameHeader, LZ4, ZSTD};
+use crate::{Error, Options};
+
+/// What encryption adds to a frame: the key's ID, a salt and the tag.
+pub(crate) const SEAL_BYTES: u64 = 40;
+
+/// How new frames are compressed. One that would not shrink is stored as it is.
+///
+/// Writing or reading a compressed frame needs the `compression` feature.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compression {
+    /// Not at all.
+    #[default]
+    None,
+    /// The quicker one.
+    #[cfg(feature = "compression")]
+    Lz4,
+    /// The smaller one.
+    #[cfg(feature = "compression")]
+    Zstd,
+}
+
+/// The keys of a log. The default has none, and encrypts nothing.
+///
+/// Adding a key needs the `encryption` feature.
+#[derive(Clone, Default)]
+pub struct Keys {
+    #[cfg(feature = "encryption")]
+    pub(super) known: Vec<super::cipher::Key>,
+    /// The index of the key for new frames.
+    pub(super) active: Option<usize>,
+}
+
+impl Keys {
+    /// The bytes that encryption adds to each new frame.
+    pub(crate) fn overhead(&self) -> u64 {
+        self.active.map_or(0, |_| SEAL_BYTES)
+    }
+}
+
+impl std::fmt::Debug for Keys {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Keys").field("encrypts", &self.active.is_some()).finish_non_exhaustive()
+    }
+}
+
+/// Why an intact frame gives no records.
+pub(crate) enum Unreadable {
+    /// It was changed, and its checksums made to fit.
+    Forged,
+    /// It needs the key with this ID.
+    #[cfg_attr(not(feature = "encryption"), expect(dead_code))]
+    NoKey(u64),
+}
+
+/// The flags of a frame that this build can read.
+pub(super) const READABLE: u16 = if cfg!(feature = "compression") { LZ4 | ZSTD } else { 0 }
+    | if cfg!(feature = "encryption") { ENCRYPTED } else { 0 };
+
+/// A frame's payload, and the flags that say how it was made.
+pub(super) fn pack(records: Bytes, count: u32, options: &Options) -> Result<(Bytes, u16), Error> {
+    let compressed = compress(&records, options.compression);
+    let (payload, flags) =
+        compressed.filter(|(own, _)| own.len() < records.len()).unwrap_or((records, 0));
+    #[cfg(feature = "encryption")]
+    if let Some(key) = options.keys.active.and_then(|index| options.keys.known.get(index)) {
+        let flags = flags | ENCRYPTED;
+        let sealed = key.seal(&payload, (flags, count), &options.environment.scheduler);
+        return Ok((sealed.map_err(Error::io("encrypt for", &options.directories[0]))?, flags));
+    }
+    let _ = count;
+    Ok((payload, flags))
+}
+
+/// The records' bytes, of which there are at most `limit`.
+pub(crate) fn unpack(
+    payload: Bytes,
+    header: &FrameHeader,
+    keys: &Keys,
+    limit: u64,
+) -> Result<Bytes, Unreadable> {
+    let flags = header.packing();
+    let payload = match flags & ENCRYPTED {
+        #[cfg(feature = "encryption")]
+        ENCRYPTED => super::cipher::open(&keys.known, &payload, (flags, header.count))?,
+        _ => payload,
+    };
+    let _ = keys;
+    match flags & (LZ4 | ZSTD) {
+        0 => Ok(payload),
+        codec => decompress(&payload, codec, limit).ok_or(Unreadable::Forged),
+    }
+}
+
+#[cfg(feature = "compression")]
+fn compress(plain: &[u8], compression: Compression) -> Option<(Bytes, u16)> {
+    use std::cell::RefCell;
+    thread_local! {
+        // Making a context costs more than compressing a small frame.
+        static ZSTD_CONTEXT: RefCell<Option<zstd::bulk::Compressor<'static>>> =
+            RefCell::new(zstd::bulk::Compressor::new(1).ok());
+    }
+    let (packed, flag) = match compression {
+        Compression::None => return None,
+        Compression::Lz4 => return Some((lz4_flex::compress_prepend_size(plain).into(), LZ4)),
+        Compression::Zstd => {
+            (ZSTD_CONTEXT.with_borrow_mut(|context| context.as_mut()?.compress(plain).ok())?, ZSTD)
+        }
+    };
+    Some(([&(plain.len() as u32).to_le_bytes(), &packed[..]].concat().into(), flag))
+}
+
+#[cfg(feature = "compression")]
+fn decompress(payload: &[u8], codec: u16, limit: u64) -> Option<Bytes> {
+    let (length, packed) = payload.split_first_chunk()?;
+    let length =
+        Some(u32::from_le_bytes(*length)).filter(|&length| u64::from(length) <= limit)? as usize;
+    let plain = match codec {
+        LZ4 => lz4_flex::decompress(packed, length).ok()?,
+        ZSTD => zstd::bulk::decompress(packed, length).ok()?,
+        _ => return None,
+    };
+    (plain.len() == length).then(|| plain.into())
+}
+
+#[cfg(not(feature = "compression"))]
+fn compress(_: &[u8], _: Compression) -> Option<(Bytes, u16)> {
+    None
+}
+
+#[cfg(not(feature = "compression"))]
+fn decompress(_: &[u8], _: u16, _: u64) -> Option<Bytes> {
+    None
+}
