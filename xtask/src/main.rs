@@ -4,6 +4,7 @@ mod agent;
 mod bench;
 mod broker;
 mod ci;
+mod dist;
 mod faults;
 mod interop;
 mod java;
@@ -21,6 +22,8 @@ enum Task {
     Bench(bench::Arguments),
     /// Runs every check: formatting, lints, docs, tests, faults and interop.
     Ci,
+    /// Makes a Debian package and a static tarball in `target/dist`.
+    Dist,
     /// Injects faults into every kind of channel, and checks its promises.
     Faults(faults::Arguments),
     /// Runs against real counterparts, such as Flume, which Maven fetches.
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
         Task::Interop(arguments) => interop::run(&arguments),
         Task::Bench(arguments) => bench::run(&arguments),
         Task::Ci => ci::run(),
+        Task::Dist => dist::run(),
         Task::Faults(arguments) => faults::run(&arguments),
     };
     // Without a backtrace, which would bury the command that replays a failure.

@@ -6,7 +6,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use wal_core::sim::Simulation;
-use wal_core::{Entry, Error, Log, Options};
+use wal_core::{Compression, Entry, Error, Keys, Log, Options};
 
 const SEGMENT: usize = 16 << 10;
 const BLOCK: usize = 4096;
@@ -20,13 +20,20 @@ fn options(sim: &Simulation) -> Options {
     let mut options = Options::new("/log");
     options.segment_bytes = SEGMENT as u64;
     options.environment = sim.environment();
+    options.keys = Keys::default().with(&[1; 32]);
     options
 }
 
 /// Three segments of three frames, and a spare.
 fn filled() -> Simulation {
+    filled_with(|_| {})
+}
+
+fn filled_with(change: impl FnOnce(&mut Options)) -> Simulation {
     let sim = Simulation::new(0);
-    let log = Log::recover(&options(&sim), None).and_then(|r| r.resume()).expect("it opens");
+    let mut options = options(&sim);
+    change(&mut options);
+    let log = Log::recover(&options, None).and_then(|r| r.resume()).expect("it opens");
     for number in 0..9 {
         let commit = log.append([[number; 1000]; 2].into_iter().collect());
         commit.and_then(|commit| commit.wait()).expect("there is room");
@@ -143,6 +150,25 @@ proptest! {
         }
         let read = survive(&sim).unwrap_or_default();
         prop_assert!(read.iter().map(Vec::len).sum::<usize>() <= 3 * SEGMENT);
+    }
+
+    #[test]
+    fn a_forged_compressed_frame_stays_bounded(is_lz4: bool, at in 0..16_usize, value in value()) {
+        let sim = filled_with(|own| own.compression = if is_lz4 { Compression::Lz4 } else { Compression::Zstd });
+        edit(&sim, 1, |bytes| forge_frame(bytes, 0, (FRAME_HEADER + at, 4), value));
+        prop_assert!((16..=18).contains(&survive(&sim).unwrap().len()));
+    }
+
+    #[test]
+    fn a_forged_encrypted_frame_is_damage(at in 8..2048_usize, change in 1..256_u64) {
+        let sim = filled_with(|own| own.keys = Keys::default().with_active(&[1; 32]));
+        let at = FRAME_HEADER + at;
+        edit(&sim, 1, |bytes| {
+            let forged = u64::from(bytes[BLOCK + at]) ^ change;
+            forge_frame(bytes, 0, (at, 1), forged);
+        });
+        let read = survive(&sim).unwrap();
+        prop_assert_eq!((read.len(), read[0][0]), (16, 1));
     }
 
     #[test]

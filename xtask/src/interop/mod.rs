@@ -2,6 +2,7 @@
 
 mod flume;
 mod kafka;
+mod monitoring;
 mod syslog;
 
 use std::time::Instant;
@@ -20,8 +21,12 @@ const PARTS: &[Part] = &[
     ("flume-same", flume::same::run),
     ("flume-tiers", flume::tiers::run),
     ("flume-incident", flume::incident::run),
+    ("flume-import", flume::import::run),
     ("kafka", kafka::run),
     ("syslog", syslog::run),
+    ("prometheus", monitoring::prometheus),
+    ("status-page", monitoring::page),
+    ("package", crate::dist::trial::package),
 ];
 
 #[derive(Debug, clap::Args)]

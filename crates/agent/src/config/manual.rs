@@ -91,6 +91,6 @@ pub(crate) fn manual(registry: &Registry) -> String {
     page.push_str(
         "\n## Monitoring\n\nGiven on the command line, as `-Dflume.monitoring.<key>=<value>`:\n\n",
     );
-    keys(&mut page, &declared(crate::run::Monitoring::configure));
+    keys(&mut page, &declared(crate::watch::Monitoring::configure));
     page
 }

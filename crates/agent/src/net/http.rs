@@ -70,9 +70,10 @@ pub(crate) async fn serve<F: Future<Output = Response>>(
     stop: CancellationToken,
     answer: impl Fn(Request) -> F,
 ) {
-    let answering = AtomicBool::new(false);
+    let (answering, has_asked) = (AtomicBool::new(false), CancellationToken::new());
     let service = service_fn(|request| {
         answering.store(true, Relaxed);
+        has_asked.cancel();
         let response = answer(request);
         async {
             let response = response.await;
@@ -90,6 +91,11 @@ pub(crate) async fn serve<F: Future<Output = Response>>(
         // An error here is the client's own, and hyper has answered it where it could.
         let mut connection = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
         if stop.run_until_cancelled(connection.as_mut()).await.is_none() {
+            // A client that has only just connected does not expect a close, as an idle one does.
+            let first = has_asked.run_until_cancelled(connection.as_mut());
+            if let Ok(Some(_)) = tokio::time::timeout(Duration::from_secs(1), first).await {
+                return;
+            }
             connection.as_mut().graceful_shutdown();
             // A request under way is answered however slow the disk; one yet to arrive is not awaited.
             loop {

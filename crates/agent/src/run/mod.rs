@@ -19,7 +19,6 @@ use self::sources::{Failure, LiveSource};
 use crate::config::{Limits, Plan};
 use crate::net::sockets;
 use crate::source::Clients;
-pub(crate) use crate::watch::Counter;
 use crate::watch::{Board, ChannelView};
 
 /// How long a reload waits for sources to stop, and again for sinks.

@@ -87,7 +87,7 @@ fn every_problem_is_listed_at_once_with_its_line_and_a_suggestion() {
 #[case("a.channels.c.dataDirs = data, ./data", "twice")]
 #[case("a.channels.c.dataDirs = ~/data", "`~` is not expanded")]
 #[case("a.channels.c.dataDirs = C:\\users", "four hex digits")]
-#[case("a.channels.c.encryption.activeKey = k", "cannot encrypt")]
+#[case("a.channels.c.encryption.activeKey = k", "is not a listed key")]
 #[case(
     "a.sinks = k\na.sinks.k.type = null\na.sinks.k.channel = c\na.sinks.k.deadLetter = c",
     "in a circle"

@@ -60,7 +60,7 @@ fn a_stop_saves_what_was_acknowledged_from_memory() {
         (50, 0)
     );
     agent.signal(Signal::HUP);
-    agent.wait_for_log("SIGHUP is ignored");
+    agent.wait_for_log("reloaded, and started nothing");
     assert_eq!(agent.stop().0, 0);
     assert!(site.path("home/.penstock/a/c/checkpoint/queue.checkpoint").exists());
     assert_eq!(site.start().metric("CHANNEL.c", "ChannelSize"), 50);

@@ -1,5 +1,6 @@
 //! The `penstock` binary, used as its users use it.
 
+mod at_rest;
 mod avro_client;
 mod check;
 mod clients;
@@ -7,10 +8,13 @@ mod exec;
 mod groups;
 mod http;
 mod http_sink;
+mod import;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod lifecycle;
+mod monitoring;
 mod netcat;
+mod reload;
 mod routing;
 mod rpc;
 mod serializers;
@@ -18,6 +22,7 @@ mod spooldir;
 mod substitution;
 mod support;
 mod syslog;
+mod systemd;
 mod taildir;
 mod tls;
 mod tools;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(25);
 
 /// Lines and JSON into a file channel with no sink. A test's own lines replace those of one key.
 const BASE: &str = "\
@@ -59,6 +59,19 @@ pub(crate) fn assert_has(text: &str, parts: &[&str]) {
 pub(crate) fn under(prefix: &str, keys: &str) -> String {
     let keys = keys.split([';', '\n']).map(str::trim).filter(|key| !key.is_empty());
     keys.map(|key| format!("{prefix}.{key}\n")).collect()
+}
+
+/// A loopback port on which nothing listens.
+pub(crate) fn free_port() -> u16 {
+    // Below the ports that the system hands out, and apart from those of other tests.
+    static NEXT: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
+    let next = || {
+        5000 + ((std::process::id() * 61 + NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed))
+            % 4000) as u16
+    };
+    std::iter::repeat_with(next)
+        .find(|&port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .expect("it never ends")
 }
 
 pub(crate) fn numbered(numbers: std::ops::Range<u32>) -> String {
@@ -185,9 +198,13 @@ impl Site {
     }
 
     pub(crate) fn spawn(&self, prelude: &str) -> Agent {
+        self.spawn_with(prelude, "", Stdio::null())
+    }
+
+    pub(crate) fn spawn_with(&self, prelude: &str, flags: &str, input: Stdio) -> Agent {
         let monitoring = "-Dflume.monitoring.type=http -Dflume.monitoring.port=0 -Dflume.monitoring.bind=127.0.0.1";
-        let mut command = self.command(prelude, &format!("agent -f a.conf {monitoring}"));
-        let mut child = command.stderr(Stdio::piped()).spawn().expect("penstock runs");
+        let mut command = self.command(prelude, &format!("agent -f a.conf {monitoring} {flags}"));
+        let mut child = command.stdin(input).stderr(Stdio::piped()).spawn().expect("penstock runs");
         let (log, stderr) =
             (Arc::<Mutex<String>>::default(), child.stderr.take().expect("it is piped"));
         let copy = Arc::clone(&log);
@@ -279,6 +296,30 @@ impl Agent {
 
     pub(crate) fn post(&self, body: impl AsRef<[u8]>) -> (u16, String) {
         self.request("json", "POST /", "", body)
+    }
+
+    pub(crate) fn get(&self, path: &str) -> (u16, String) {
+        self.request("monitoring", &format!("GET {path}"), "", "")
+    }
+
+    /// Returns the status and the text of the first `/health` that has this part.
+    #[track_caller]
+    pub(crate) fn wait_for_health(&self, part: &str) -> (u16, String) {
+        wait_for(part, || Some(self.get("/health")).filter(|(_, text)| text.contains(part)))
+    }
+
+    /// Sends SIGHUP, and returns the line that tells the outcome.
+    pub(crate) fn reload(&self) -> String {
+        let outcomes = || {
+            self.log()
+                .lines()
+                .filter(|line| line.contains(" reloaded"))
+                .map(String::from)
+                .collect::<Vec<_>>()
+        };
+        let earlier = outcomes().len();
+        self.signal(Signal::HUP);
+        wait_for("the reload", || outcomes().get(earlier).cloned())
     }
 
     pub(crate) fn metrics(&self) -> Value {

@@ -1,11 +1,14 @@
-//! The format on disk. `golden/v1` was written by the first version, and must open for ever.
+//! The format on disk. What is in `golden` was written by released versions, and must open for ever.
 
 mod second_reader;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use tx::{BatchBuilder, Channel, FileChannel, FileOptions, Size};
+use rstest::rstest;
+use tx::{BatchBuilder, Channel, Compression, FileChannel, FileOptions, Keys, Size};
+
+const KEY: [u8; 32] = [7; 32];
 
 type Plain = (Vec<(String, String)>, Vec<u8>);
 
@@ -28,13 +31,28 @@ fn waiting() -> Vec<Plain> {
 fn options(dir: &Path) -> FileOptions {
     let mut options = FileOptions::new(dir);
     options.segment_bytes = 16 << 10;
+    options.keys = Keys::default().with(&KEY);
     options
 }
 
-/// Several segments, a released one, and a hole in the backlog.
-fn write_sample(dir: &Path) {
-    let channel = FileChannel::open(&options(dir)).expect("the channel opens");
-    for first in (0..120).step_by(6) {
+/// Several segments, a released one, and a hole in the backlog. If `is_packed`, the puts take
+/// turns at each compression, with and without encryption.
+fn write_sample(dir: &Path, is_packed: bool) {
+    let mut options = options(dir);
+    let open = |options: &FileOptions| FileChannel::open(options).expect("the channel opens");
+    let mut channel = open(&options);
+    for (turn, first) in (0..120).step_by(6).enumerate() {
+        if is_packed {
+            options.compression =
+                [Compression::None, Compression::Lz4, Compression::Zstd][turn % 3];
+            options.keys = if turn % 2 == 0 {
+                Keys::default().with(&KEY)
+            } else {
+                Keys::default().with_active(&KEY)
+            };
+            drop(channel);
+            channel = open(&options);
+        }
         let mut batch = BatchBuilder::default();
         (first..first + 6).map(event).for_each(|(headers, body)| batch.push(headers, &body));
         channel.put(batch.finish(), Duration::from_secs(60)).expect("there is room");
@@ -47,14 +65,14 @@ fn write_sample(dir: &Path) {
     channel.close().expect("it closes");
 }
 
-fn golden() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/file/golden/v1")
+fn golden(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/file/golden").join(name)
 }
 
-#[test]
-fn the_golden_channel_opens_whole() {
+#[rstest]
+fn the_golden_channel_opens_whole(#[values("v1", "v1-packed")] name: &str) {
     let dir = tempfile::tempdir().unwrap();
-    for file in golden().read_dir().unwrap().map(Result::unwrap) {
+    for file in golden(name).read_dir().unwrap().map(Result::unwrap) {
         std::fs::write(dir.path().join(file.file_name()), std::fs::read(file.path()).unwrap())
             .unwrap();
     }
@@ -74,16 +92,19 @@ fn the_golden_channel_opens_whole() {
     assert_eq!(found, waiting());
 }
 
-#[test]
-fn a_reader_written_from_the_specification_reads_the_golden_channel() {
-    assert_eq!(second_reader::waiting_events(&golden()), waiting());
+#[rstest]
+fn a_reader_written_from_the_specification_reads_the_golden_channel(
+    #[values("v1", "v1-packed")] name: &str,
+) {
+    assert_eq!(second_reader::waiting_events(&golden(name)), waiting());
 }
 
-/// With `NEW_GOLDEN=DIR`, also leaves the sample there, for a new version's golden files.
-#[test]
-fn the_same_reader_reads_what_this_version_writes() {
+/// With `NEW_GOLDEN=DIR`, also leaves the samples there, for a new version's golden files.
+#[rstest]
+fn the_same_reader_reads_what_this_version_writes(#[values("plain", "packed")] name: &str) {
     let scratch = tempfile::tempdir().unwrap();
-    let dir = std::env::var_os("NEW_GOLDEN").map_or(scratch.path().to_owned(), PathBuf::from);
-    write_sample(&dir);
+    let dir =
+        std::env::var_os("NEW_GOLDEN").map_or(scratch.path().to_owned(), PathBuf::from).join(name);
+    write_sample(&dir, name == "packed");
     assert_eq!(second_reader::waiting_events(&dir), waiting());
 }

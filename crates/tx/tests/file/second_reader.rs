@@ -74,6 +74,32 @@ fn event(mut record: &[u8]) -> Plain {
     (std::iter::from_fn(|| text().zip(text())).collect(), record.to_vec())
 }
 
+fn unpack(header: &[u8], mut payload: Vec<u8>) -> Vec<u8> {
+    use ring::{aead, hmac};
+    let flags = header[36];
+    if flags & 16 != 0 {
+        let mac = |bytes: &[u8]| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &crate::KEY), bytes);
+        assert_eq!(payload[..8], mac(b"key id").as_ref()[..8]);
+        let key = aead::UnboundKey::new(&aead::AES_256_GCM, mac(&payload[8..24]).as_ref())
+            .expect("32 bytes");
+        let (nonce, data) = (
+            aead::Nonce::assume_unique_for_key([0; 12]),
+            [&[flags & !3, 0], &header[24..28]].concat(),
+        );
+        let plain = aead::LessSafeKey::new(key).open_in_place(
+            nonce,
+            aead::Aad::from(data),
+            &mut payload[24..],
+        );
+        payload = plain.expect("the tag is right").to_vec();
+    }
+    match (flags & 12, int(&payload, 0, 4) as usize) {
+        (4, length) => lz4_flex::decompress(&payload[4..], length).expect("it is LZ4"),
+        (8, length) => zstd::bulk::decompress(&payload[4..], length).expect("it is Zstandard"),
+        _ => payload,
+    }
+}
+
 /// Each event with its number, and the position after the last.
 fn frames(segment: &[u8]) -> (Vec<(u64, Plain)>, [u64; 3]) {
     let salt = int(segment, 40, 8);
@@ -84,13 +110,18 @@ fn frames(segment: &[u8]) -> (Vec<(u64, Plain)>, [u64; 3]) {
             int(header, 44, 4),
             crc(&[&salt.to_le_bytes(), &(at as u64).to_le_bytes(), &header[..44]])
         );
-        assert_eq!((int(header, 8, 8), int(header, 36, 2), int(header, 38, 2)), (number, 3, 0));
+        assert_eq!(
+            (int(header, 8, 8), int(header, 36, 2) & !0x1c, int(header, 38, 2)),
+            (number, 3, 0)
+        );
         // Each of the sample's puts was synced before the next was written.
         assert_eq!((int(header, 28, 4), int(header, 32, 4)), (at as u64, 0));
         assert!(int(header, 16, 8) > 1_700_000_000_000);
-        let mut payload = &segment[at + 48..][..int(header, 4, 4) as usize];
+        let payload = &segment[at + 48..][..int(header, 4, 4) as usize];
         assert_eq!(int(header, 40, 4), crc(&[payload]));
         at += 48 + payload.len();
+        let records = unpack(header, payload.to_vec());
+        let mut payload = &records[..];
         for _ in 0..int(header, 24, 4) {
             let length = int(take(&mut payload, 4), 0, 4);
             events.push((number, event(take(&mut payload, length as usize))));

@@ -42,6 +42,9 @@ fn play_kills(rig: &mut Rig) -> Result<()> {
     for kill in 0..KILLS {
         // Lives without a sink leave a backlog for the others to recover.
         rig.setup.has_sink = rig.rng.u8(..4) > 0;
+        if rig.kind != Kind::Memory {
+            rig.setup.keys = at_rest(rig)?;
+        }
         if kill % 4 == 0 {
             rig.spawn()?;
             sleep(start_up.mul_f64(rig.rng.f64()));
@@ -63,6 +66,23 @@ fn play_kills(rig: &mut Rig) -> Result<()> {
         rig.kill()?;
     }
     Ok(())
+}
+
+/// Keys for some compression and for one of two encryption keys, or none.
+fn at_rest(rig: &mut Rig) -> Result<Vec<String>> {
+    let mut keys = vec![
+        format!("compression = {}", ["none", "lz4", "zstd"][rig.rng.usize(..3)]),
+        "encryption.keyProvider.keys = a b".to_owned(),
+    ];
+    for name in ["a", "b"] {
+        let path = rig.setup.out.with_file_name(format!("{name}.key"));
+        fs::write(&path, name.repeat(64))?;
+        keys.push(format!("encryption.keyProvider.keys.{name}.file = {}", path.display()));
+    }
+    keys.extend(
+        ["a", "b"].get(rig.rng.usize(..3)).map(|name| format!("encryption.activeKey = {name}")),
+    );
+    Ok(keys)
 }
 
 fn more_files_than_descriptors(rig: &mut Rig) -> Result<()> {

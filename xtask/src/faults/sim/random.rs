@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use fastrand::Rng;
 use hybrid::Drain;
-use tx::{Durability, FileOptions, Size};
+use tx::{Compression, Durability, FileOptions, Keys, Size};
 use wal_core::sim::{Fault, Operation};
 
 use super::injector::{Plan, is_checkpoint};
@@ -80,6 +80,13 @@ fn change_settings(rig: &mut Rig, kind: Kind, rng: &mut Rng) {
     file.min_free_bytes = pick(rng, &[0, 0, 30_000]);
     file.ack_sync_interval = millis(rng, &[0, 100, 1000]);
     file.lease_timeout = millis(rng, &[1500, 10_000]);
+    file.compression =
+        pick(rng, &[Compression::None, Compression::None, Compression::Lz4, Compression::Zstd]);
+    let keys = Keys::default().with(&[1; 32]).with(&[2; 32]);
+    file.keys = match rng.u8(..4) {
+        key @ 1..3 => keys.with_active(&[key; 32]),
+        _ => keys,
+    };
     rig.trace(format_args!("{:?} with {:?}", rig.kind, rig.options));
 }
 
