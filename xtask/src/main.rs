@@ -9,6 +9,7 @@ mod faults;
 mod interop;
 mod java;
 mod logs;
+mod tidy;
 mod tiers;
 
 use std::process::ExitCode;
@@ -28,6 +29,10 @@ enum Task {
     Faults(faults::Arguments),
     /// Runs against real counterparts, such as Flume, which Maven fetches.
     Interop(interop::Arguments),
+    /// Installs from this repository as a git URL, and from the packages, and ships a file with each.
+    InstallCheck,
+    /// Checks layers, licences, the pages and the record of the public API.
+    Tidy(tidy::Arguments),
 }
 
 /// The error of a run that this machine cannot stage.
@@ -53,6 +58,8 @@ fn main() -> ExitCode {
         Task::Bench(arguments) => bench::run(&arguments),
         Task::Ci => ci::run(),
         Task::Dist => dist::run(),
+        Task::InstallCheck => dist::trial::install(),
+        Task::Tidy(arguments) => tidy::run(&arguments),
         Task::Faults(arguments) => faults::run(&arguments),
     };
     // Without a backtrace, which would bury the command that replays a failure.

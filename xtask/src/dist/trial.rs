@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::Unavailable;
-use crate::agent::{free_ports, tethered, wait_until, workspace};
+use crate::agent::{cargo, free_ports, target, tethered, wait_until, workspace};
 use crate::java::{Server, output};
 
 fn as_root(arguments: &str) -> Command {
@@ -58,7 +58,29 @@ pub(super) fn tarball(tarball: &Path) -> Result<()> {
         !headers.contains("NEEDED") && !headers.contains("INTERP"),
         "it is not static:\n{headers}"
     );
-    ship(&program, &output(Command::new(&program).arg("example"))?, dir.path())
+    ship_built_in(&program, dir.path())
+}
+
+/// Installs what is committed, as `cargo install --git` does for a user. Then tries both packages.
+pub(crate) fn install() -> Result<()> {
+    let (dir, url) = (tempfile::tempdir()?, format!("file://{}", workspace().display()));
+    let mut cargo = cargo();
+    cargo.args(["install", "--locked", "--git", &url, "agent", "--target-dir"]).arg(target()?);
+    ensure!(
+        cargo.arg("--root").arg(dir.path()).current_dir(&dir).status()?.success(),
+        "`cargo install` failed"
+    );
+    ship_built_in(&dir.path().join("bin/penstock"), dir.path())?;
+    tarball(&super::tarball()?)?;
+    let unpacked = tempfile::tempdir()?;
+    output(Command::new("dpkg").arg("--extract").arg(super::package()?).arg(unpacked.path()))?;
+    ship_built_in(&unpacked.path().join("usr/bin/penstock"), unpacked.path())?;
+    println!("the git URL, the tarball and the package each shipped a file");
+    Ok(())
+}
+
+fn ship_built_in(program: &Path, dir: &Path) -> Result<()> {
+    ship(program, &output(Command::new(program).arg("example"))?, dir)
 }
 
 /// Installs the package on this machine and removes it again, so it runs in CI alone.

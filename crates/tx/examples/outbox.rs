@@ -1,0 +1,57 @@
+//! A service's durable outbox. Threads and tasks put; a task delivers, across a restart.
+//!
+//!     cargo run --package tx --example outbox
+
+use std::time::Duration;
+
+use tx::{Batch, BatchBuilder, Channel, FileChannel, FileOptions, PutError, Size};
+
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(3);
+
+fn message(order: u32) -> Batch {
+    let mut batch = BatchBuilder::default();
+    batch.push([("order", order.to_string())], b"paid");
+    batch.finish()
+}
+
+async fn put_from_a_task(outbox: &dyn Channel, batch: Batch) -> Result<(), PutError> {
+    let mut reserving = outbox.reserve_async(batch.size());
+    let permit = tokio::time::timeout(WAIT_FOR_ROOM, &mut reserving).await;
+    permit.unwrap_or_else(|_| Err(reserving.give_up()))?.put(batch)?.acknowledged_async().await
+}
+
+#[tokio::main]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let dir = tempfile::tempdir()?;
+    let mut options = FileOptions::new(dir.path());
+    options.segment_bytes = 1 << 20;
+
+    // Each put returns once it is synced. Those that overlap share a sync.
+    let outbox = FileChannel::open(&options)?;
+    std::thread::scope(|scope| {
+        let outbox = &outbox;
+        let threads =
+            [0, 1, 2].map(|order| scope.spawn(move || outbox.put(message(order), WAIT_FOR_ROOM)));
+        threads.into_iter().try_for_each(|thread| thread.join().expect("no thread panics"))
+    })?;
+    tokio::try_join!(put_from_a_task(&outbox, message(3)), put_from_a_task(&outbox, message(4)))?;
+    // A take that is dropped, as after a failed delivery, goes back.
+    drop(outbox.take(Size::events(2), Duration::ZERO)?);
+    outbox.close()?;
+
+    let (outbox, mut orders) = (FileChannel::open(&options)?, Vec::new());
+    while outbox.stats().depth > 0 {
+        let take = outbox.take_async(Size::events(100)).await?;
+        orders.extend(take.events().filter_map(|event| event.header("order").map(String::from)));
+        take.commit_async().await?;
+    }
+    orders.sort();
+    assert_eq!(orders, ["0", "1", "2", "3", "4"]);
+    println!("delivered orders {orders:?}");
+    Ok(())
+}
+
+#[test]
+fn it_runs() -> Result<(), Box<dyn std::error::Error>> {
+    main()
+}

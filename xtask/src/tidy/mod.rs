@@ -1,0 +1,21 @@
+//! `cargo xtask tidy`: the workspace's own rules.
+
+mod api;
+mod docs;
+mod packages;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Arguments {
+    /// Adds what is new in the public API to its record.
+    #[arg(long)]
+    record: bool,
+}
+
+/// The API is read from what `cargo doc --workspace --no-deps --all-features` has made.
+pub(crate) fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    packages::check_layers()?;
+    packages::check_licences()?;
+    docs::check_links()?;
+    docs::check_commands()?;
+    api::check(arguments.record)
+}
