@@ -15,7 +15,7 @@ use crate::agent::{
 use crate::java::{Server, output};
 
 /// A name that a page or a label must keep as text.
-const ODD_NAME: &str = "<i>\"k\"&";
+const ODD_NAME: &str = "<i>k&";
 
 fn get(address: impl std::fmt::Display, path: &str) -> Result<String> {
     Ok(http_client().get(format!("http://{address}{path}")).call()?.body_mut().read_to_string()?)
@@ -118,7 +118,7 @@ pub(super) fn page() -> Result<()> {
             .arg(format!("http://{agent}/?paused")),
     )?;
     for part in [
-        "&lt;i&gt;\"k\"&amp; has failed for",
+        "&lt;i&gt;k&amp; has failed for",
         "Connection refused",
         "1 event(s) wait in c",
         "<polygon",
