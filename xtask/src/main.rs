@@ -4,10 +4,12 @@ mod agent;
 mod bench;
 mod broker;
 mod ci;
+mod dist;
 mod faults;
 mod interop;
 mod java;
 mod logs;
+mod tidy;
 mod tiers;
 
 use std::process::ExitCode;
@@ -21,10 +23,16 @@ enum Task {
     Bench(bench::Arguments),
     /// Runs every check: formatting, lints, docs, tests, faults and interop.
     Ci,
+    /// Makes a Debian package and a static tarball in `target/dist`.
+    Dist,
     /// Injects faults into every kind of channel, and checks its promises.
     Faults(faults::Arguments),
     /// Runs against real counterparts, such as Flume, which Maven fetches.
     Interop(interop::Arguments),
+    /// Installs from this repository as a git URL, and from the packages, and ships a file with each.
+    InstallCheck,
+    /// Checks layers, licences, the pages and the record of the public API.
+    Tidy(tidy::Arguments),
 }
 
 /// The error of a run that this machine cannot stage.
@@ -49,6 +57,9 @@ fn main() -> ExitCode {
         Task::Interop(arguments) => interop::run(&arguments),
         Task::Bench(arguments) => bench::run(&arguments),
         Task::Ci => ci::run(),
+        Task::Dist => dist::run(),
+        Task::InstallCheck => dist::trial::install(),
+        Task::Tidy(arguments) => tidy::run(&arguments),
         Task::Faults(arguments) => faults::run(&arguments),
     };
     // Without a backtrace, which would bury the command that replays a failure.
