@@ -4,7 +4,6 @@
 pub(crate) mod channel;
 mod client;
 mod consumer;
-mod escapes;
 mod group;
 mod producer;
 mod security;

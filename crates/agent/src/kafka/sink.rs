@@ -9,9 +9,9 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use tx::Event;
 
 use super::client;
-use super::escapes::{Expander, Template};
 use super::producer::{Failure, Flight, Options, Producer, is_topic};
 use crate::figures::Figures;
+use crate::sink::escapes::{Clock, Expander, Template};
 use crate::{Delivery, Kind, Settings, Sink, SinkSetup};
 
 const SEND_TIME: &str = "KafkaEventSendTimer";
@@ -73,7 +73,7 @@ fn configure(settings: &mut Settings) -> SinkSetup {
     let setup = SinkSetup::new(move || {
         Ok(KafkaSink {
             producer: Producer::start(owner.clone(), &options)?,
-            topic: topic.expander(jiff::tz::TimeZone::system()),
+            topic: topic.expander(Clock::default()),
             topic_header: topic_header.clone(),
             shared: Arc::new(Shared {
                 log: super::Log::new(owner.clone()),
@@ -152,7 +152,10 @@ impl KafkaSink {
         topic.clear();
         match self.topic_header.as_ref().and_then(|name| event.header(name)) {
             Some(own) => topic.push_str(own),
-            None => self.topic.expand(event, topic).map_err(|why| why.to_string())?,
+            None => self
+                .topic
+                .expand(event, topic, |value, out| *out += value)
+                .map_err(|why| why.to_string())?,
         }
         if is_topic(topic) { Ok(()) } else { Err(format!("{topic:.80?} cannot be a topic's name")) }
     }

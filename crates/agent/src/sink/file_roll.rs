@@ -62,7 +62,7 @@ fn configure(settings: &mut Settings) -> SinkSetup {
     let Interval(interval) = settings.key("sink.rollInterval", help).or("30s");
     let batch_size =
         settings.key("sink.batchSize", "The most events that share one sync.").batch_size(100);
-    let serializer = Serializer::configure(settings, &serializer::keys!("sink.serializer"));
+    let serializer = Serializer::configure(settings, &serializer::keys!("sink.serializer"), false);
     let help = "`DEFAULT` names files `<start time in ms>-<n>`. `ROLLTIME` names them \
         `<yyyyMMddHHmmss>-<n>`, by the local time of their opening.";
     let stamp_each_file = settings.key("sink.pathManager", help).one_of(&[

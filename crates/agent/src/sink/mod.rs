@@ -2,8 +2,10 @@
 
 mod dead_letter;
 mod delivery;
+pub(crate) mod escapes;
 mod file_roll;
 mod group;
+mod hdfs;
 mod host;
 mod http;
 mod pump;
@@ -14,7 +16,7 @@ mod simple;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 pub(crate) use dead_letter::DeadLetter;
@@ -53,12 +55,18 @@ pub trait Sink {
 
 type Factory = dyn Fn() -> anyhow::Result<Box<dyn Sink>> + Send + Sync;
 
+/// The channel of a sink that answers late, which its pump fills in.
+type Supply = Arc<OnceLock<Weak<dyn tx::Channel>>>;
+
 /// How to make a sink, and how to feed it.
 #[derive(Clone)]
 pub struct SinkSetup {
     factory: Arc<Factory>,
     batch_size: usize,
     max_in_flight: usize,
+    /// No further batch is taken while the unanswered ones have this many bytes.
+    max_bytes_in_flight: u64,
+    supply: Supply,
     deadline: Option<Duration>,
     /// What the sink adds to its metrics.
     pub(crate) figures: Figures,
@@ -75,6 +83,8 @@ impl SinkSetup {
             factory,
             batch_size: 100,
             max_in_flight: 1,
+            max_bytes_in_flight: u64::MAX,
+            supply: Supply::default(),
             deadline: None,
             figures: Figures::default(),
         }
@@ -112,6 +122,7 @@ impl std::fmt::Debug for SinkSetup {
 
 pub(crate) fn kinds() -> Vec<Kind<SinkSetup>> {
     let mut kinds = vec![rpc::avro_kind(), rpc::thrift_kind(), http::kind(), file_roll::kind()];
+    kinds.push(hdfs::kind());
     #[cfg(feature = "kafka")]
     kinds.push(crate::kafka::sink::kind());
     kinds.extend([simple::logger_kind(), simple::null_kind()]);

@@ -72,6 +72,7 @@ impl Pump {
         let (alive, ended) = bounded(0);
         let limits = Size { events: setup.batch_size, bytes: MAX_EVENT_BYTES as u64 }
             .min(channel.max_batch());
+        let _ = setup.supply.set(Arc::downgrade(&channel));
         let worker = Worker {
             name: name.to_owned(),
             patience: setup.deadline.unwrap_or(lease_timeout),
@@ -121,6 +122,7 @@ impl Wake for Ring {
 
 struct Flight {
     take: Take,
+    bytes: u64,
     give_up_at: Instant,
     renew_at: Instant,
 }
@@ -203,6 +205,10 @@ impl Worker {
         // A sink that has failed is tried with one batch.
         let max_in_flight = if self.failures > 0 { 1 } else { self.setup.max_in_flight };
         while self.resume_at <= now && self.in_flight.len() < max_in_flight && self.has_sink() {
+            let bytes: u64 = self.in_flight.values().map(|flight| flight.bytes).sum();
+            if bytes >= self.setup.max_bytes_in_flight {
+                break;
+            }
             if !self.seat.may_take() {
                 self.taking = None;
                 break;
@@ -267,6 +273,7 @@ impl Worker {
         }
         let now = Instant::now();
         let flight = Flight {
+            bytes: take.batches().iter().map(|batch| batch.size().bytes).sum(),
             take,
             give_up_at: later(now, self.patience),
             renew_at: now + self.renew_every,

@@ -78,6 +78,11 @@ impl OutputFile {
         Ok(())
     }
 
+    /// Marks a file as no longer in use.
+    pub(super) fn release(file: &File) {
+        let _ = fremovexattr(file, IN_USE);
+    }
+
     fn sync(&self) -> io::Result<()> {
         self.file.sync_data()?;
         if self.file.metadata()?.nlink() == 0 {
@@ -95,7 +100,7 @@ impl Drop for OutputFile {
         if self.length == 0 {
             let _ = fs::remove_file(&self.path);
         } else if self.sound || self.file.set_len(self.length).is_ok() {
-            let _ = fremovexattr(&self.file, IN_USE);
+            Self::release(&self.file);
         }
     }
 }

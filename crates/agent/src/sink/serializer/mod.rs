@@ -9,8 +9,10 @@ use std::sync::Arc;
 
 use tx::Event;
 
-pub(super) use self::schemas::Schema;
+#[cfg(feature = "hdfs")]
+pub(super) use self::schemas::MAX_SCHEMA_BYTES;
 use self::schemas::Schemas;
+pub(super) use self::schemas::{Cluster, Schema};
 pub(super) use self::tail::Tail;
 use crate::Settings;
 
@@ -77,7 +79,8 @@ pub(super) enum Serializer {
 }
 
 impl Serializer {
-    pub(super) fn configure(settings: &mut Settings, keys: &Keys) -> Self {
+    /// `has_cluster` promises a call of [`read_schemas_from`](Self::read_schemas_from).
+    pub(super) fn configure(settings: &mut Settings, keys: &Keys, has_cluster: bool) -> Self {
         let help = "`text` is the body alone. `header_and_text` puts `{name=value, ...}` and a \
             space before it. `avro_event` is an Avro container of headers and bodies. \
             `avro_record`, Flume's `org.apache.flume.sink.hdfs.AvroEventSerializer$Builder`, is an \
@@ -85,7 +88,7 @@ impl Serializer {
         let choice = settings.key(keys.kind, help).one_of(&CHOICES);
         let newline = settings.key(keys.newline, "Whether LF follows each text event.").or("true");
         let options = avro::Options::configure(settings, keys);
-        let schemas = Schemas::configure(settings, keys);
+        let schemas = Schemas::configure(settings, keys, has_cluster);
         let unused: &[_] = match choice {
             Choice::AvroRecord => &[keys.newline],
             Choice::AvroEvent => &[keys.newline, keys.schema_url, keys.allowed_urls],
@@ -96,6 +99,12 @@ impl Serializer {
             Choice::AvroEvent => Self::AvroEvent(options),
             Choice::AvroRecord => Self::AvroRecord(options, schemas),
             _ => Self::Text(text::Options { headers: choice == Choice::HeaderAndText, newline }),
+        }
+    }
+
+    pub(super) fn read_schemas_from(&mut self, cluster: Option<Arc<dyn Cluster>>) {
+        if let Self::AvroRecord(_, schemas) = self {
+            schemas.cluster = cluster;
         }
     }
 

@@ -13,7 +13,7 @@ use crate::{Settings, Value};
 
 const URL_HEADER: &str = "flume.avro.schema.url";
 const LITERAL_HEADER: &str = "flume.avro.schema.literal";
-const MAX_SCHEMA_BYTES: u64 = 4 << 20;
+pub(in crate::sink) const MAX_SCHEMA_BYTES: u64 = 4 << 20;
 /// The cache starts afresh when its texts pass this size.
 const MAX_CACHED_BYTES: usize = 16 << 20;
 const QUOTED_CHARS: usize = 200;
@@ -47,8 +47,15 @@ impl Schema {
     }
 }
 
+/// Reads `hdfs:` addresses, for a sink that has a cluster.
+pub(in crate::sink) trait Cluster: std::fmt::Debug + Send + Sync {
+    /// The file's start, up to one byte past [`MAX_SCHEMA_BYTES`].
+    fn read_schema(&self, url: &str) -> io::Result<Vec<u8>>;
+}
+
 #[derive(Clone, Debug)]
 pub(in crate::sink) struct Schemas {
+    pub(super) cluster: Option<Arc<dyn Cluster>>,
     url: Option<String>,
     allowed: Vec<String>,
     /// By URL or by text; no URL is JSON.
@@ -57,11 +64,13 @@ pub(in crate::sink) struct Schemas {
 }
 
 impl Schemas {
-    pub(super) fn configure(settings: &mut Settings, keys: &Keys) -> Self {
+    pub(super) fn configure(settings: &mut Settings, keys: &Keys, has_cluster: bool) -> Self {
         let help = "For `avro_record`: a `file:`, `http:` or `https:` address of the \
-            schema of events with no `flume.avro.schema.url` or `flume.avro.schema.literal` header.";
+            schema of events with no `flume.avro.schema.url` or `flume.avro.schema.literal` header. \
+            A sink that writes to HDFS also reads `hdfs:` addresses on its own cluster.";
         let url: Option<String> = settings.key(keys.schema_url, help).optional("none");
-        if url.as_deref().is_some_and(|url| scheme(url).is_none()) {
+        let is_known = |url| scheme(url).is_some_and(|scheme| scheme != "hdfs" || has_cluster);
+        if !url.as_deref().is_none_or(is_known) {
             let help = "begin it with `file:`, `http:` or `https:`";
             settings.error(keys.schema_url, "is not an address that can be read", help);
         }
@@ -70,19 +79,20 @@ impl Schemas {
             server's name with `/`.";
         let allowed: String = settings.key(keys.allowed_urls, help).or("file:");
         let allowed = allowed.split_whitespace().map(String::from).collect();
-        Self { url, allowed, cache: HashMap::new(), cached_bytes: 0 }
+        Self { cluster: None, url, allowed, cache: HashMap::new(), cached_bytes: 0 }
     }
 
     pub(super) fn admit(&mut self, event: Event<'_>) -> Result<Arc<Schema>, Unfit> {
         let schema = match (event.header(URL_HEADER), event.header(LITERAL_HEADER)) {
             (Some(url), _) if self.url.as_deref() != Some(url) => self.named_by_event(url)?,
             (None, Some(text)) => self
-                .cached(text, || Schema::parse(text.into()))
+                .cached(text, |_| Schema::parse(text.into()))
                 .map_err(|error| Unfit::Rejected(format!("`{LITERAL_HEADER}`: {error}")))?,
             _ => {
                 let reason = || format!("it has no `{URL_HEADER}` or `{LITERAL_HEADER}` header");
                 let url = self.url.clone().ok_or_else(|| Unfit::Rejected(reason()))?;
-                self.cached(&url, || load(&url)).map_err(|error| unavailable(&url, &error))?
+                self.cached(&url, |cluster| load(&url, cluster))
+                    .map_err(|error| unavailable(&url, &error))?
             }
         };
         // One body that is not exactly one record would make the rest of its block unreadable.
@@ -97,7 +107,7 @@ impl Schemas {
         if !allowed || url.split('/').any(|segment| segment == "..") {
             return Err(rejected("`allowedSchemaURLs` does not allow it"));
         }
-        self.cached(url, || load(url)).map_err(|error| match error.kind() {
+        self.cached(url, |cluster| load(url, cluster)).map_err(|error| match error.kind() {
             ErrorKind::NotFound | ErrorKind::InvalidData => rejected(&error.to_string()),
             _ => unavailable(url, &error),
         })
@@ -106,12 +116,12 @@ impl Schemas {
     fn cached(
         &mut self,
         key: &str,
-        make: impl FnOnce() -> io::Result<Schema>,
+        make: impl FnOnce(Option<&dyn Cluster>) -> io::Result<Schema>,
     ) -> io::Result<Arc<Schema>> {
         if let Some(schema) = self.cache.get(key) {
             return Ok(Arc::clone(schema));
         }
-        let schema = Arc::new(make()?);
+        let schema = Arc::new(make(self.cluster.as_deref())?);
         if self.cached_bytes > MAX_CACHED_BYTES {
             (self.cache, self.cached_bytes) = Default::default();
         }
@@ -137,12 +147,13 @@ fn shown(url: &str) -> String {
 
 fn scheme(url: &str) -> Option<&'static str> {
     let (scheme, _) = url.split_once(':')?;
-    ["file", "http", "https"].into_iter().find(|known| known.eq_ignore_ascii_case(scheme))
+    ["file", "hdfs", "http", "https"].into_iter().find(|known| known.eq_ignore_ascii_case(scheme))
 }
 
-fn load(url: &str) -> io::Result<Schema> {
-    let source: Box<dyn Read> = match scheme(url) {
-        Some("file") => {
+fn load(url: &str, cluster: Option<&dyn Cluster>) -> io::Result<Schema> {
+    let source: Box<dyn Read> = match (scheme(url), cluster) {
+        (Some("hdfs"), Some(cluster)) => Box::new(io::Cursor::new(cluster.read_schema(url)?)),
+        (Some("file"), _) => {
             let path = &url["file:".len()..];
             let path = path.strip_prefix("//localhost").unwrap_or(path);
             // Opening a pipe would wait for ever.
@@ -151,7 +162,7 @@ fn load(url: &str) -> io::Result<Schema> {
             }
             Box::new(std::fs::File::open(path)?)
         }
-        Some("http" | "https") => Box::new(io::Cursor::new(download(url)?)),
+        (Some("http" | "https"), _) => Box::new(io::Cursor::new(download(url)?)),
         _ => return Err(invalid("its scheme cannot be read")),
     };
     let mut text = String::new();

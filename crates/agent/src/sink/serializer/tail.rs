@@ -9,7 +9,7 @@ use crate::avro::Header;
 const WINDOW_BYTES: u64 = 64 << 10;
 
 /// How the end of a whole event can be told.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 pub(in crate::sink) enum Tail {
     /// It cannot.
     Raw,

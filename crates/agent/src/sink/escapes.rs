@@ -1,4 +1,4 @@
-//! Flume's `%` escapes, which make a topic out of an event's headers and time.
+//! Flume's `%` escapes, which make a path or a topic out of an event's headers and time.
 
 use std::fmt::Write;
 use std::net::Ipv4Addr;
@@ -17,7 +17,7 @@ const QUOTED_CHARS: usize = 40;
 
 /// Text with escapes, as a setting gives it.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Template {
+pub(crate) struct Template {
     parts: Vec<Part>,
 }
 
@@ -108,7 +108,7 @@ impl Template {
     }
 
     /// What is probably a mistake, for a warning about the key: Flume accepts it.
-    pub(super) fn oddity(&self) -> Option<String> {
+    pub(crate) fn oddity(&self) -> Option<String> {
         self.parts.iter().find_map(|part| match part {
             Part::Time(letter) if *letter != 's' && time_format(*letter).is_none() => {
                 Some(format!("has `%{letter}`, which is no escape and stands for nothing"))
@@ -120,16 +120,57 @@ impl Template {
         })
     }
 
-    /// Makes it ready for events, whose times are shown in this zone.
-    pub(super) fn expander(&self, zone: TimeZone) -> Expander {
+    /// Makes it ready for events. [`Clock::default`] is the `timestamp` header in the local zone.
+    pub(crate) fn expander(&self, clock: Clock) -> Expander {
         let uses_time = self.uses_time();
-        Expander { template: self.clone(), uses_time, zone, second: None, filled: Self::default() }
+        Expander { template: self.clone(), uses_time, clock, second: None, filled: Self::default() }
+    }
+}
+
+/// A field of the clock, and the multiple that it drops to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rounding {
+    Seconds(i8),
+    Minutes(i8),
+    Hours(i8),
+}
+
+/// Where the time of an event comes from, and how it is shown.
+#[derive(Clone, Debug)]
+pub(crate) struct Clock {
+    pub zone: TimeZone,
+    pub rounding: Option<Rounding>,
+    /// Whether to take the present time in place of the `timestamp` header.
+    pub local: bool,
+}
+
+impl Default for Clock {
+    fn default() -> Self {
+        Self { zone: TimeZone::system(), rounding: None, local: false }
+    }
+}
+
+impl Clock {
+    fn time(&self, second: i64) -> Result<Zoned, jiff::Error> {
+        let time = Timestamp::from_second(second)?.to_zoned(self.zone.clone());
+        let down = |value: i8, step: i8| value - value % step.max(1);
+        let rounded = match self.rounding {
+            None => return Ok(time),
+            Some(Rounding::Seconds(step)) => time.with().second(down(time.second(), step)),
+            Some(Rounding::Minutes(step)) => {
+                time.with().minute(down(time.minute(), step)).second(0)
+            }
+            Some(Rounding::Hours(step)) => {
+                time.with().hour(down(time.hour(), step)).minute(0).second(0)
+            }
+        };
+        rounded.build()
     }
 }
 
 /// Why an event has no time.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct NoTimestamp(Option<String>);
+pub(crate) struct NoTimestamp(Option<String>);
 
 impl NoTimestamp {
     fn bad(text: &str) -> Self {
@@ -148,40 +189,50 @@ impl std::fmt::Display for NoTimestamp {
 
 impl std::error::Error for NoTimestamp {}
 
-fn timestamp(event: Event<'_>) -> Result<i64, NoTimestamp> {
-    let text = event.header("timestamp").ok_or(NoTimestamp(None))?;
-    text.parse().map_err(|_| NoTimestamp::bad(text))
+/// An event's `timestamp` header as a number, if it has one.
+pub(crate) fn timestamp(event: Event<'_>) -> Result<Option<i64>, NoTimestamp> {
+    let parse = |text: &str| text.parse().map_err(|_| NoTimestamp::bad(text));
+    event.header("timestamp").map(parse).transpose()
 }
 
 /// Expands a [`Template`] for one event after another.
 #[derive(Clone, Debug)]
-pub(super) struct Expander {
+pub(crate) struct Expander {
     template: Template,
     uses_time: bool,
-    zone: TimeZone,
+    clock: Clock,
     /// The template with all that is the same throughout that second filled in.
     filled: Template,
     second: Option<i64>,
 }
 
 impl Expander {
-    /// Appends the event's text to `out`. Headers go in as they are; one that is absent is empty.
-    pub(super) fn expand(&mut self, event: Event<'_>, out: &mut String) -> Result<(), NoTimestamp> {
-        let millis = if self.uses_time { timestamp(event)? } else { 0 };
+    /// Appends the event's text to `out`. `push_header` appends each header's value, which is
+    /// empty if the header is absent.
+    pub(crate) fn expand(
+        &mut self,
+        event: Event<'_>,
+        out: &mut String,
+        push_header: impl Fn(&str, &mut String),
+    ) -> Result<(), NoTimestamp> {
+        let millis = match (self.uses_time, self.clock.local) {
+            (false, _) => 0,
+            (true, true) => Timestamp::now().as_millisecond(),
+            (true, false) => timestamp(event)?.ok_or(NoTimestamp(None))?,
+        };
         let unusable = || NoTimestamp::bad(&millis.to_string());
         if !USABLE_MILLIS.contains(&millis) {
             return Err(unusable());
         }
         let second = millis.div_euclid(1000);
         if self.second != Some(second) {
-            let time = Timestamp::from_second(second).map_err(|_| unusable())?;
-            self.filled = self.fill(&time.to_zoned(self.zone.clone()));
+            self.filled = self.fill(&self.clock.time(second).map_err(|_| unusable())?);
             self.second = Some(second);
         }
         for part in &self.filled.parts {
             match part {
                 Part::Text(text) => out.push_str(text),
-                Part::Header(name) => out.push_str(event.header(name).unwrap_or_default()),
+                Part::Header(name) => push_header(event.header(name).unwrap_or_default(), out),
                 Part::Millis => drop(write!(out, "{millis}")),
                 Part::Host(_) | Part::Time(_) => {}
             }
@@ -208,7 +259,10 @@ impl Expander {
 impl Host {
     fn text(self) -> String {
         match self {
+            #[cfg(feature = "kafka")]
             Self::Name => THIS_HOST.name.clone(),
+            #[cfg(not(feature = "kafka"))]
+            Self::Name => rustix::system::uname().nodename().to_string_lossy().into_owned(),
             Self::Address => THIS_HOST.address.unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string(),
             Self::FullName => THIS_HOST.full_name.clone(),
         }
@@ -224,12 +278,13 @@ mod tests {
     /// 2024-03-05 07:08:09.123 UTC.
     const TIME: &str = "1709622489123";
 
-    fn expand(text: &str, time: &str) -> String {
+    fn expand(text: &str, zone: &str, rounding: Option<Rounding>, time: &str) -> String {
         let mut batch = tx::BatchBuilder::with_capacity(0);
         batch.push([("timestamp", time), ("a.b-c", "x/y")], b"");
         let (batch, mut out) = (batch.finish(), String::new());
-        let mut expander = Template::parse(text).unwrap().expander(TimeZone::UTC);
-        let outcome = expander.expand(batch.events().next().unwrap(), &mut out);
+        let clock = Clock { zone: TimeZone::get(zone).unwrap(), rounding, local: false };
+        let mut expander = Template::parse(text).unwrap().expander(clock);
+        let outcome = expander.expand(batch.events().next().unwrap(), &mut out, |v, out| *out += v);
         outcome.map_or_else(|error| error.to_string(), |()| out)
     }
 
@@ -241,14 +296,30 @@ mod tests {
     #[case("%{a.b-c}|%{absent}|%{a b}|%{}", "x/y||%{a b}|%{}")]
     #[case("%%Y|%Q|%-|%é|100%", "%Y||%-|%é|100%")]
     fn each_escape_gives_what_flume_gives(#[case] text: &str, #[case] expected: &str) {
-        assert_eq!(expand(text, TIME), expected);
+        assert_eq!(expand(text, "UTC", None, TIME), expected);
+    }
+
+    #[rstest]
+    #[case("UTC", Rounding::Seconds(4), TIME, "07:08:08 +0000")]
+    #[case("UTC", Rounding::Minutes(7), TIME, "07:07:00 +0000")]
+    #[case("Asia/Kolkata", Rounding::Hours(5), TIME, "10:00:00 +0530")]
+    #[case("America/New_York", Rounding::Minutes(10), "1730612100000", "01:30:00 -0400")]
+    #[case("America/New_York", Rounding::Minutes(10), "1730615700000", "01:30:00 -0500")]
+    #[case("America/New_York", Rounding::Hours(2), "1710055800000", "03:00:00 -0400")]
+    fn rounding_follows_the_clock_of_the_zone(
+        #[case] zone: &str,
+        #[case] rounding: Rounding,
+        #[case] time: &str,
+        #[case] expected: &str,
+    ) {
+        assert_eq!(expand("%H:%M:%S %z", zone, Some(rounding), time), expected);
     }
 
     #[rstest]
     fn only_time_escapes_need_a_usable_time(
         #[values("", "1.5", "now", "1709622489123000")] time: &str,
     ) {
-        assert!(expand("%Y", time).contains("is no time in epoch ms"));
-        assert_eq!(expand("%%%{a.b-c}", time), "%x/y");
+        assert!(expand("%Y", "UTC", None, time).contains("is no time in epoch ms"));
+        assert_eq!(expand("%%%{a.b-c}", "UTC", None, time), "%x/y");
     }
 }

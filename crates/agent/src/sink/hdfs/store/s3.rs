@@ -1,0 +1,159 @@
+//! S3, through `object_store`. An object is gathered in memory and uploaded in one request, so a
+//! failure leaves neither part of it nor an upload to clean up.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key};
+use object_store::path::Path;
+use object_store::{ObjectStoreExt, RetryConfig};
+
+use super::calls::Calls;
+use super::site::Site;
+use super::transport::Transport;
+use super::{Opened, Opener, Output, PATH, Store, upload_timeout};
+use crate::net::http_client::Endpoint;
+use crate::{Settings, Value};
+
+const ENDPOINT: &str = "hdfs.s3.endpoint";
+const INSTANCE_ROLE: &str = "hdfs.s3.useInstanceRole";
+const PATH_STYLE: &str = "fs.s3a.path.style.access";
+/// More are up to the pump, which reads the events again.
+const RETRIES: usize = 2;
+
+/// The sink's key, Hadoop's, the library's and the help. The first two win over a variable.
+#[rustfmt::skip]
+const KEYS: [(&str, &str, Key, &str); 5] = [
+    (ENDPOINT, "fs.s3a.endpoint", Key::S3Endpoint, "The store's address, or else `$AWS_ENDPOINT_URL`, or else Amazon's."),
+    ("hdfs.s3.region", "fs.s3a.endpoint.region", Key::Region, "The bucket's region, or else `$AWS_REGION`, or else `us-east-1`."),
+    ("hdfs.s3.accessKey", "fs.s3a.access.key", Key::AccessKeyId, "The key's ID, or else `$AWS_ACCESS_KEY_ID`."),
+    ("hdfs.s3.secretKey", "fs.s3a.secret.key", Key::SecretAccessKey, "Its secret, or else `$AWS_SECRET_ACCESS_KEY`."),
+    ("hdfs.s3.sessionToken", "fs.s3a.session.token", Key::Token, "For a temporary key, or else `$AWS_SESSION_TOKEN`."),
+];
+
+/// `bucket` is `None` if the path is elsewhere.
+pub(super) fn configure(
+    settings: &mut Settings,
+    bucket: Option<&str>,
+    site: &Site,
+    timeout: Duration,
+) -> Option<Opener> {
+    let own = KEYS.map(|(key, hadoop, _, help)| {
+        settings.key(key, help).optional::<String>(&format!("`{hadoop}`"))
+    });
+    let help = "Whether, with no other credentials, it asks the cloud's metadata service for them.";
+    let may_ask = settings.key(INSTANCE_ROLE, help).or("false");
+    let Some(bucket) = bucket else {
+        let keys = KEYS.iter().map(|(key, ..)| *key).chain([INSTANCE_ROLE]);
+        keys.for_each(|key| settings.note(key, "The path is not on S3."));
+        return None;
+    };
+    let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
+    let for_bucket = format!("fs.s3a.bucket.{bucket}.");
+    for ((_, hadoop, key, _), own) in KEYS.into_iter().zip(own) {
+        let hadoop = site.get(&hadoop.replace("fs.s3a.", &for_bucket)).or(site.get(hadoop));
+        let Some(mut value) = own.or(hadoop.map(String::from)) else { continue };
+        if key == Key::S3Endpoint && !value.contains("://") {
+            value.insert_str(0, "https://");
+        }
+        builder = builder.with_config(key, value);
+    }
+    check(settings, &builder, may_ask);
+    let is_read = |name: &str| name == PATH_STYLE || KEYS.iter().any(|(_, read, ..)| *read == name);
+    let general = site.values.keys().map(|name| name.replace(&for_bucket, "fs.s3a."));
+    let unread: Vec<_> = general
+        .filter(|name| {
+            name.starts_with("fs.s3a.") && !name.starts_with("fs.s3a.bucket.") && !is_read(name)
+        })
+        .collect();
+    if !unread.is_empty() {
+        let problem = format!("is written without Hadoop's `{}`", unread.join("`, `"));
+        settings.warn(PATH, problem, "the `AWS_` variables can set encryption and roles");
+    }
+    let retry =
+        RetryConfig { max_retries: RETRIES, retry_timeout: timeout, ..RetryConfig::default() };
+    let builder = builder.with_retry(retry);
+    Some(Arc::new(move || {
+        let client = builder.clone().with_http_connector(Transport::new()?).build()?;
+        let bucket = Bucket { client, calls: Arc::new(Calls::new()?), timeout };
+        Ok(Opened { store: Arc::new(bucket), files: None, cluster: None })
+    }))
+}
+
+fn check(settings: &mut Settings, builder: &AmazonS3Builder, may_ask: bool) {
+    let get = |key| builder.get_config_value(&key);
+    if let Some(Err(expected)) =
+        get(Key::S3Endpoint).or(get(Key::Endpoint)).map(|url| Endpoint::parse(&url))
+    {
+        settings.error(ENDPOINT, "has a bad value", format!("expected {expected}"));
+    }
+    let has = |key| get(key).is_some();
+    let has_role = (has(Key::WebIdentityTokenFile) && has(Key::RoleArn))
+        || has(Key::ContainerCredentialsRelativeUri)
+        || (has(Key::ContainerCredentialsFullUri) && has(Key::ContainerAuthorizationTokenFile));
+    let help = "set `hdfs.s3.accessKey` and `hdfs.s3.secretKey`, or their `AWS_` variables";
+    match (has(Key::AccessKeyId), has(Key::SecretAccessKey)) {
+        (false, false) if !has_role && !may_ask => {
+            settings.error(
+                PATH,
+                "is on S3, and there are no credentials",
+                format!("{help}, or `{INSTANCE_ROLE}`"),
+            );
+        }
+        (true, false) | (false, true) => {
+            settings.error(PATH, "is on S3, and there is only half a key", help)
+        }
+        _ => {}
+    }
+    let is_printable = |key| get(key).is_none_or(|text| text.chars().all(|c| c.is_ascii_graphic()));
+    if ![Key::AccessKeyId, Key::Region, Key::Token].into_iter().all(is_printable) {
+        let problem =
+            "is on S3, and the key's ID, token or region has a character that a header cannot";
+        settings.error(PATH, problem, "correct it");
+    }
+    if get(Key::Bucket)
+        .is_some_and(|name| !name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)))
+    {
+        settings.error(PATH, "has a bad bucket name", format!("name the server in `{ENDPOINT}`"));
+    }
+}
+
+#[derive(Clone)]
+struct Bucket {
+    client: AmazonS3,
+    calls: Arc<Calls>,
+    timeout: Duration,
+}
+
+impl Store for Bucket {
+    fn create(&self, path: &str) -> Result<Box<dyn Output>> {
+        Ok(Box::new(Object { bucket: self.clone(), path: Path::parse(path)?, pieces: Vec::new() }))
+    }
+}
+
+struct Object {
+    bucket: Bucket,
+    path: Path,
+    pieces: Vec<Bytes>,
+}
+
+impl Output for Object {
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.pieces.push(Bytes::copy_from_slice(bytes));
+        Ok(())
+    }
+
+    fn close(self: Box<Self>) -> Result<()> {
+        let Self { bucket: Bucket { client, calls, timeout }, path, pieces } = *self;
+        let bytes = pieces.iter().map(|piece| piece.len() as u64).sum();
+        let upload = client.put(&path, pieces.into_iter().collect());
+        // The library's text has its causes in it already.
+        let uploaded = calls.within(upload_timeout(timeout, bytes), upload);
+        uploaded
+            .and_then(|put| put.map_err(|error| anyhow!("{error}")))
+            .map(drop)
+            .context("cannot upload it")
+    }
+}
