@@ -5,6 +5,7 @@ mod check;
 mod clients;
 mod exec;
 mod groups;
+mod hdfs;
 mod http;
 mod http_sink;
 #[cfg(feature = "kafka")]

@@ -1,0 +1,148 @@
+//! How long events are held for an object, against a server that only takes uploads.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+
+use rstest::rstest;
+
+use super::*;
+
+#[derive(Default)]
+struct Uploads {
+    refuses: bool,
+    refused: usize,
+    /// Each as `path: content`.
+    stored: Vec<String>,
+    /// Of the last request.
+    head: String,
+}
+
+struct Server {
+    endpoint: String,
+    uploads: Arc<Mutex<Uploads>>,
+}
+
+fn serve(stream: TcpStream, uploads: &Mutex<Uploads>) -> Option<()> {
+    let (mut input, mut head) = (BufReader::new(&stream), String::new());
+    while input.read_line(&mut head).ok()? > 2 {}
+    let length =
+        head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok())?;
+    let mut body = String::new();
+    input.take(length).read_to_string(&mut body).ok()?;
+    let (mut uploads, path) = (uploads.lock().ok()?, general(head.split(' ').nth(1)?));
+    let status = if uploads.refuses { "403 Forbidden" } else { "200 OK" };
+    match uploads.refuses {
+        true => uploads.refused += 1,
+        false => uploads.stored.push(format!("{path}: {}", body.replace('\n', ";"))),
+    }
+    uploads.head = head;
+    write!(&stream, "HTTP/1.1 {status}\r\netag: \"1\"\r\ncontent-length: 0\r\n\r\n").ok()
+}
+
+impl Server {
+    fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").expect("a port is free");
+        let endpoint = format!("http://{}", listener.local_addr().expect("it is bound"));
+        let uploads = Arc::<Mutex<Uploads>>::default();
+        let shared = Arc::clone(&uploads);
+        std::thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                serve(stream, &shared);
+            }
+        });
+        Self { endpoint, uploads }
+    }
+
+    fn site(&self, keys: &str, more: &str) -> Site {
+        let own =
+            "hdfs.path = s3a://lake/%{app}; hdfs.s3.accessKey = id; hdfs.s3.secretKey = secret";
+        Site::new(&(sink(&format!("{own}; hdfs.s3.endpoint = {}; {keys}", self.endpoint)) + more))
+    }
+
+    fn uploads(&self) -> std::sync::MutexGuard<'_, Uploads> {
+        self.uploads.lock().expect("no panic")
+    }
+}
+
+#[test]
+fn events_stay_in_the_channel_until_their_object_is_uploaded() {
+    let server = Server::start();
+    let site = server.site("", "");
+    let agent = site.start();
+    for body in ["1", "2", "3"] {
+        let before = agent.metric("SINK.k", "HeldBytes");
+        post(&agent, &[event("a", body)]);
+        wait_for("it to be held", || (agent.metric("SINK.k", "HeldBytes") > before).then_some(()));
+    }
+    drop(agent);
+    assert_eq!((site.bodies("c").len(), server.uploads().stored.len()), (3, 0));
+    let agent = site.start();
+    agent.wait_for_metric("SINK.k", "OpenFiles", 1);
+    agent.stop();
+    assert_eq!(server.uploads().stored, ["/lake/a/FlumeData.N.TAG: 1;2;3;"]);
+    assert!(site.bodies("c").is_empty());
+}
+
+#[rstest]
+fn the_hold_is_bounded(
+    #[values("hdfs.s3.maxHoldTime = 50ms", "hdfs.s3.maxHeldBytes = 20")] keys: &str,
+) {
+    let server = Server::start();
+    let site = server.site(keys, "");
+    deliver(&site.start(), &[event("a", "1"), event("a", "2")]);
+    assert_eq!(server.uploads().stored, ["/lake/a/FlumeData.N.TAG: 1;2;"]);
+}
+
+#[rstest]
+fn a_small_channel_is_not_stalled(
+    #[values("capacity = 10", "capacity = 1000; byteCapacity = 3000")] bound: &str,
+) {
+    let server = Server::start();
+    let channel =
+        "type = memory; checkpointDir =; dataDirs =; transactionCapacity = 10; keep-alive = 100";
+    let site = server.site("", &under("a.channels.c", &format!("{channel}; {bound}")));
+    let agent = site.start();
+    (0..40).for_each(|_| post(&agent, &[event("a", &"x".repeat(200))]));
+    assert_eq!(agent.stop().0, 0);
+    assert_eq!(server.uploads().stored.concat().matches(';').count(), 40);
+}
+
+#[test]
+fn after_a_refusal_one_batch_is_not_held_while_others_wait() {
+    let server = Server::start();
+    server.uploads().refuses = true;
+    let site = server.site("hdfs.rollCount = 3; hdfs.batchSize = 1", "");
+    let agent = site.start();
+    post(&agent, &["1", "2", "3"].map(|body| event("a", body)));
+    agent.wait_for_log("403 Forbidden");
+    wait_for("a second try", || (server.uploads().refused > 1).then_some(()));
+    assert_eq!(agent.metric("SINK.k", "EventDrainSuccessCount"), 0);
+    server.uploads().refuses = false;
+    wait_for("an upload", || (agent.metric("SINK.k", "EventDrainSuccessCount") > 0).then_some(()));
+    agent.wait_for_metric("SINK.k", "OpenFiles", 1);
+    agent.stop();
+    let stored = server.uploads().stored.concat();
+    assert_eq!(stored.replace("/lake/a/FlumeData.N.TAG: ", ""), "1;2;3;");
+}
+
+#[test]
+fn keys_come_from_the_sink_then_hadoop_then_the_environment() {
+    let server = Server::start();
+    let site = Site::new(&sink("hdfs.path = s3://lake; hdfs.rollCount = 1; hdfs.s3.region = own"));
+    let property = |(name, value)| {
+        format!("<property><name>fs.s3a.{name}</name><value>{value}</value></property>")
+    };
+    let properties =
+        [("endpoint.region", "no"), ("bucket.lake.access.key", "hadoop"), ("access.key", "no")];
+    site.write(
+        "core-site.xml",
+        format!("<configuration>{}</configuration>", properties.map(property).concat()),
+    );
+    let agent = site.start_after(&format!(
+        "export HADOOP_CONF_DIR=. AWS_ENDPOINT_URL_S3={} AWS_ACCESS_KEY_ID=no AWS_SECRET_ACCESS_KEY=s AWS_REGION=no",
+        server.endpoint
+    ));
+    deliver(&agent, &[event("", "1")]);
+    assert_has(&server.uploads().head, &["Credential=hadoop/", "/own/s3/aws4_request"]);
+}
