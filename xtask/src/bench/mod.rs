@@ -4,6 +4,7 @@ mod agents;
 mod backlog;
 mod channels;
 mod events;
+mod hdfs;
 mod kafka;
 mod latency;
 mod logs;
@@ -33,6 +34,8 @@ const PARTS: &[Part] = &[
     ("lines", agents::lines),
     ("tail", agents::tail),
     ("idle", latency::idle),
+    ("hdfs", hdfs::rate),
+    ("buckets", hdfs::buckets),
     ("kafka", kafka::run),
 ];
 

@@ -2,6 +2,7 @@
 
 mod flume;
 mod kafka;
+mod lake;
 mod syslog;
 
 use std::time::Instant;
@@ -21,6 +22,9 @@ const PARTS: &[Part] = &[
     ("flume-tiers", flume::tiers::run),
     ("flume-incident", flume::incident::run),
     ("kafka", kafka::run),
+    ("hdfs", lake::hdfs),
+    ("kerberos", lake::kerberos),
+    ("s3", lake::s3),
     ("syslog", syslog::run),
 ];
 

@@ -9,12 +9,15 @@ use std::time::Duration;
 use anyhow::Result;
 
 const LOOK_EVERY: Duration = Duration::from_millis(10);
+const SHORT_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum State {
     Sound,
     /// Connections are closed, within a message if one is passing.
     Cut,
+    /// A connection is closed once its calls have passed [`SHORT_BYTES`].
+    Short,
     /// Nothing is read, until later.
     Stalled,
     /// The server's end is closed, and the client is never told.
@@ -88,7 +91,7 @@ fn copy(
     from.set_read_timeout(Some(LOOK_EVERY))?;
     to.set_nodelay(true)?;
     // Once bytes have been lost, the connection never carries any again.
-    let (mut buffer, mut swallows) = (vec![0; 16 << 10], false);
+    let (mut buffer, mut swallows, mut passed) = (vec![0; 16 << 10], false, 0);
     loop {
         let read = match from.read(&mut buffer) {
             Err(error)
@@ -112,8 +115,10 @@ fn copy(
                 let _ = if is_call { to } else { from }.shutdown(Shutdown::Both);
             }
             Some(State::Deaf) => swallows |= !is_call && !bytes.is_empty(),
-            Some(State::Sound | State::Stalled) => {}
+            Some(State::Short) if is_call && passed >= SHORT_BYTES => break,
+            Some(State::Sound | State::Short | State::Stalled) => {}
         }
+        passed += bytes.len();
         if read == Some(0) && swallows && !is_call {
             return Ok(());
         }

@@ -12,7 +12,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use super::config::Config;
 use super::journal::{Entry, FinalName, Journal};
-use super::store::{FileSystem, Mended};
+use super::store::{FileSystem, Mended, address};
 use crate::figures::Figures;
 use crate::text::{Throttle, printable};
 
@@ -157,10 +157,7 @@ impl Keeper {
         let all = queue.waiting.values().chain(&queue.given_up).map(|file| &file.entry.path);
         let left: Vec<_> = all.chain(&queue.current).collect();
         for path in left.iter().take(NAMED_AT_STOP) {
-            tracing::warn!(
-                "{owner}: {store}{} is left in use until the next start",
-                printable(path)
-            );
+            tracing::warn!("{owner}: {} is left in use until the next start", address(store, path));
         }
         if left.len() > NAMED_AT_STOP {
             tracing::warn!("{owner}: so are {} more files", left.len() - NAMED_AT_STOP);
@@ -260,8 +257,8 @@ impl Shared {
             }
             Ok(Mended::Absent) => {}
             Ok(Mended::Whole { cut }) => {
-                let (owner, store, path) = (&self.owner, &self.store, printable(path));
-                tracing::info!("{owner}: finished {store}{path}, less {cut} torn bytes");
+                let (owner, place) = (&self.owner, address(&self.store, path));
+                tracing::info!("{owner}: finished {place}, less {cut} torn bytes");
                 self.figures.add(RECOVERED, 1);
             }
         }
@@ -280,9 +277,9 @@ impl Shared {
             None => Some(doubling(file.failures).min(interval)),
         };
         let fate = wait.map_or("at the next start".into(), |wait| format!("in {wait:?}"));
-        let (owner, store, path) = (&self.owner, &self.store, &file.entry.path);
+        let (owner, place) = (&self.owner, address(&self.store, &file.entry.path));
         self.trouble.warn(format_args!(
-            "{owner}: cannot finish {store}{path}, and will try again {fate}: {error:#}"
+            "{owner}: cannot finish {place}, and will try again {fate}: {error:#}"
         ));
         self.schedule(file, wait);
     }

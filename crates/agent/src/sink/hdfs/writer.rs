@@ -13,7 +13,7 @@ use super::config::Config;
 use super::file::{File, Job};
 use super::held::{Held, Watch};
 use super::keeper::{self, Keeper};
-use super::store::{Opened, Store};
+use super::store::{Opened, Store, address};
 use crate::figures::Figures;
 use crate::sink::Supply;
 use crate::sink::serializer::Unfit;
@@ -153,7 +153,7 @@ impl Writer {
                 (Some(Ok(())), Some(bucket)) => drop(self.open.insert(bucket, file)),
                 (Some(Ok(())), None) => closed += 1,
                 (Some(Err(error)), _) if failure.is_none() => {
-                    let place = format!("{}{}", self.config.destination.store, file.entry.path);
+                    let place = address(&self.config.destination.store, &file.entry.path);
                     failure = Some(error.context(place));
                 }
                 _ => {}

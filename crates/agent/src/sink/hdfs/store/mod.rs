@@ -4,6 +4,8 @@
 mod calls;
 #[cfg(feature = "hdfs")]
 mod hadoop;
+#[cfg(feature = "hdfs")]
+mod hadoop_client;
 mod local;
 #[cfg(feature = "s3")]
 mod s3;
@@ -92,6 +94,12 @@ pub(super) struct Destination {
     opener: Opener,
 }
 
+/// A path on a store, for people. One that is not full is in the user's home.
+pub(super) fn address(store: &str, path: &str) -> String {
+    let home = if path.starts_with('/') { "" } else { "/~/" };
+    format!("{store}{home}{}", crate::text::printable(path))
+}
+
 /// An upload has one `callTimeout` for each 8 MiB, so that a large one can succeed on a slow link.
 pub(super) fn upload_timeout(call_timeout: Duration, bytes: u64) -> Duration {
     call_timeout * bytes.div_ceil(8 << 20).clamp(1, 1024) as u32
@@ -131,9 +139,9 @@ impl Destination {
         let help = "The directory, with [escapes](hdfs.md#buckets): `file:///...`, \
             `hdfs://cluster/...` or `s3a://bucket/...`. With no scheme it is on Hadoop's \
             `fs.defaultFS`, and local if there is none.";
-        let address: String = settings.key(PATH, help).required();
+        let written: String = settings.key(PATH, help).required();
         let site = Site::configure(settings);
-        let (given, own_authority, path) = split(&address);
+        let (given, own_authority, path) = split(&written);
         let default = site.default_fs().unwrap_or("file:///");
         let (default_scheme, default_authority, _) = split(default);
         let is_default = given.is_none() || (own_authority.is_empty() && given == default_scheme);
@@ -166,11 +174,7 @@ impl Destination {
         };
         if given.is_none() && settings.is_set(PATH) {
             site.check_default_fs(settings);
-            let place = if root.starts_with('/') {
-                format!("{store}{root}")
-            } else {
-                format!("the user's home on {store}")
-            };
+            let place = address(&store, &root);
             let message =
                 format!("`{}` has no scheme, and means {place}", settings.full_name(PATH));
             settings.report(
@@ -180,7 +184,7 @@ impl Destination {
         }
         let on = |wanted| (medium == wanted).then_some(authority);
         let remote = [
-            hadoop::configure(settings, on(Medium::Hdfs), &site, call_timeout),
+            hadoop_client::configure(settings, on(Medium::Hdfs), &site, call_timeout),
             s3::configure(settings, on(Medium::S3), &site, call_timeout),
         ];
         let opener = remote.into_iter().flatten().next().unwrap_or_else(|| Arc::new(local::open));
@@ -235,6 +239,10 @@ macro_rules! lacking {
 }
 
 #[cfg(not(feature = "hdfs"))]
-lacking!(hadoop, "hdfs", ["hdfs.kerberosPrincipal", "hdfs.kerberosKeytab", "hdfs.proxyUser"]);
+lacking!(
+    hadoop_client,
+    "hdfs",
+    ["hdfs.kerberosPrincipal", "hdfs.kerberosKeytab", "hdfs.proxyUser"]
+);
 #[cfg(not(feature = "s3"))]
 lacking!(s3, "s3", ["hdfs.s3."]);

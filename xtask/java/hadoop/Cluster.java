@@ -1,0 +1,170 @@
+import java.io.BufferedReader;
+import java.io.File;
+import java.io.InputStreamReader;
+import java.io.OutputStream;
+import java.nio.charset.StandardCharsets;
+import java.nio.file.Files;
+import java.util.HexFormat;
+import org.apache.hadoop.conf.Configuration;
+import org.apache.hadoop.fs.Path;
+import org.apache.hadoop.hdfs.DistributedFileSystem;
+import org.apache.hadoop.hdfs.HdfsConfiguration;
+import org.apache.hadoop.hdfs.MiniDFSCluster;
+import org.apache.hadoop.hdfs.MiniDFSNNTopology;
+import org.apache.hadoop.hdfs.server.namenode.ha.HATestUtil;
+import org.apache.hadoop.minikdc.MiniKdc;
+import org.apache.hadoop.security.UserGroupInformation;
+
+/** Runs HDFS on loopback, and answers one command a line. */
+public final class Cluster {
+  private final Configuration conf = new HdfsConfiguration();
+  private final File dir;
+  private MiniDFSCluster cluster;
+  private MiniDFSCluster.DataNodeProperties stoppedDataNode;
+  private int active;
+
+  private Cluster(File dir) {
+    this.dir = dir;
+  }
+
+  /** The argument is a directory for its files. */
+  public static void main(String[] args) {
+    Cluster cluster = new Cluster(new File(args[0]));
+    BufferedReader input =
+        new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+    try {
+      for (String line = input.readLine(); line != null; line = input.readLine()) {
+        System.out.println("answer " + cluster.answer(line.split(" ")));
+      }
+    } catch (Throwable e) {
+      e.printStackTrace();
+    }
+    // The cluster's threads would keep it alive.
+    Runtime.getRuntime().halt(1);
+  }
+
+  private String answer(String[] words) throws Exception {
+    switch (words[0]) {
+      case "list":
+        return Readers.list(conf, new Path(words[1]));
+      case "read":
+        return Readers.read(conf, new Path(words[1]), words[2]);
+      case "owner":
+        return fileSystem().listFiles(new Path(words[1]), true).next().getOwner();
+      case "start-pair":
+        startPair(Integer.parseInt(words[1]), Integer.parseInt(words[2]));
+        break;
+      case "start-secure":
+        startSecure();
+        break;
+      case "append":
+        append(new Path(words[1]), HexFormat.of().parseHex(words[2]));
+        break;
+      case "restart":
+        cluster.restartNameNode(active, true);
+        cluster.transitionToActive(active);
+        break;
+      case "fail-over":
+        cluster.transitionToStandby(active);
+        active = 1 - active;
+        cluster.transitionToActive(active);
+        break;
+      case "down":
+        cluster.shutdownNameNodes();
+        stoppedDataNode = cluster.stopDataNode(0);
+        break;
+      case "up":
+        cluster.restartNameNode(0, false);
+        cluster.restartNameNode(1, false);
+        cluster.restartDataNode(stoppedDataNode, true);
+        cluster.transitionToActive(active);
+        break;
+      default:
+        throw new IllegalArgumentException(words[0]);
+    }
+    return "";
+  }
+
+  private DistributedFileSystem fileSystem() throws Exception {
+    return (DistributedFileSystem) new Path("/").getFileSystem(conf);
+  }
+
+  private void append(Path path, byte[] bytes) throws Exception {
+    DistributedFileSystem fs = fileSystem();
+    boolean exists = fs.exists(path);
+    while (exists && !fs.recoverLease(path)) {
+      Thread.sleep(200);
+    }
+    try (OutputStream output = exists ? fs.append(path) : fs.create(path)) {
+      output.write(bytes);
+    }
+  }
+
+  private MiniDFSCluster.Builder builder() {
+    conf.set("dfs.blocksize", "1m");
+    conf.set("dfs.replication", "1");
+    conf.set("dfs.heartbeat.interval", "200ms");
+    conf.set("dfs.namenode.safemode.extension", "0");
+    conf.set("dfs.namenode.redundancy.considerLoad", "false");
+    conf.set("ipc.client.connect.retry.interval", "100");
+    return new MiniDFSCluster.Builder(conf, new File(dir, "data")).numDataNodes(1);
+  }
+
+  /** Two name nodes, as the name service {@code pair}. */
+  private void startPair(int first, int second) throws Exception {
+    MiniDFSNNTopology.NSConf service = new MiniDFSNNTopology.NSConf("pair");
+    service.addNN(new MiniDFSNNTopology.NNConf("first").setIpcPort(first));
+    service.addNN(new MiniDFSNNTopology.NNConf("second").setIpcPort(second));
+    cluster = builder().nnTopology(new MiniDFSNNTopology().addNameservice(service)).build();
+    cluster.transitionToActive(active);
+    HATestUtil.setFailoverConfigurations(cluster, conf, "pair");
+    publish();
+  }
+
+  /** One name node that demands Kerberos, and lets {@code agent} act as {@code etl}. */
+  private void startSecure() throws Exception {
+    MiniKdc kdc = new MiniKdc(MiniKdc.createConf(), dir);
+    kdc.start();
+    File keytab = new File(dir, "hdfs.keytab");
+    kdc.createPrincipal(keytab, "hdfs/localhost");
+    kdc.createPrincipal(new File(dir, "agent.keytab"), "agent");
+    String client =
+        """
+        [libdefaults]
+        default_realm = EXAMPLE.COM
+        dns_lookup_kdc = false
+        dns_lookup_realm = false
+        dns_canonicalize_hostname = false
+        udp_preference_limit = 1
+        [realms]
+        EXAMPLE.COM = {
+          kdc = 127.0.0.1:%d
+        }
+        """;
+    Files.writeString(new File(dir, "client.conf").toPath(), client.formatted(kdc.getPort()));
+    for (String node : new String[] {"namenode", "datanode"}) {
+      conf.set("dfs." + node + ".kerberos.principal", "hdfs/localhost@EXAMPLE.COM");
+      conf.set("dfs." + node + ".keytab.file", keytab.getPath());
+    }
+    conf.set("hadoop.security.authentication", "kerberos");
+    conf.set("hadoop.rpc.protection", "privacy");
+    conf.set("dfs.data.transfer.protection", "privacy");
+    conf.set("dfs.block.access.token.enable", "true");
+    conf.set("ignore.secure.ports.for.testing", "true");
+    conf.set("hadoop.proxyuser.agent.hosts", "*");
+    conf.set("hadoop.proxyuser.agent.users", "etl");
+    UserGroupInformation.setConfiguration(conf);
+    cluster = builder().build();
+    cluster.waitActive();
+    fileSystem().mkdirs(new Path("/user/etl"));
+    fileSystem().setOwner(new Path("/user/etl"), "etl", null);
+    publish();
+  }
+
+  /** Writes the configuration for clients. */
+  private void publish() throws Exception {
+    try (OutputStream output = Files.newOutputStream(new File(dir, "core-site.xml").toPath())) {
+      conf.writeXml(output);
+    }
+  }
+}

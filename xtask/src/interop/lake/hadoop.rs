@@ -1,0 +1,97 @@
+//! A JVM with Hadoop's readers, and with its mini-cluster if one is asked for.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+use crate::agent::free_ports;
+use crate::faults::oracle::{Oracle, Tally};
+use crate::java::{Dialogue, Project};
+
+/// To the file `log` in its directory.
+const LOGGING: &str = "log4j.rootLogger = WARN, file
+    log4j.logger.org.apache.hadoop.ipc.Server = INFO
+    log4j.appender.file = org.apache.log4j.FileAppender
+    log4j.appender.file.File = log
+    log4j.appender.file.layout = org.apache.log4j.SimpleLayout";
+
+pub(super) struct Hadoop {
+    java: Dialogue,
+    dir: PathBuf,
+    /// The ports of a pair's name nodes.
+    pub ports: Vec<u16>,
+}
+
+impl Hadoop {
+    pub(super) fn readers(dir: &Path) -> Result<Self> {
+        fs::create_dir_all(dir)?;
+        let mut java = Project::build("hadoop")?.java();
+        java.args(["-Xmx1g", "-Djava.net.preferIPv4Stack=true"]);
+        fs::write(dir.join("log4j.properties"), LOGGING)?;
+        java.arg("-Dlog4j.configuration=file:log4j.properties");
+        java.args(["--add-opens=java.base/java.lang=ALL-UNNAMED", "Cluster"]).arg(dir);
+        Ok(Self {
+            java: Dialogue::start(java.current_dir(dir))?,
+            dir: dir.into(),
+            ports: Vec::new(),
+        })
+    }
+
+    /// The name service `pair`, with two name nodes and blocks of 1 MiB.
+    pub(super) fn pair(dir: &Path) -> Result<Self> {
+        let (mut hadoop, ports) = (Self::readers(dir)?, free_ports(2)?);
+        hadoop
+            .ask(&format!("start-pair {} {}", ports[0], ports[1]))
+            .map(|_| Self { ports, ..hadoop })
+    }
+
+    /// A cluster with a KDC. Its directory has `agent.keytab`, and `client.conf` for Kerberos.
+    pub(super) fn secure(dir: &Path) -> Result<Self> {
+        let mut hadoop = Self::readers(dir)?;
+        hadoop.ask("start-secure").map(|_| hadoop)
+    }
+
+    /// A sink's keys for the cluster.
+    pub(super) fn keys(&self) -> String {
+        format!("hdfs.confDir = {}", self.dir.display())
+    }
+
+    /// The same, with another port for the first name node. It writes to `dir`.
+    pub(super) fn keys_through(&self, port: u16, dir: &Path) -> Result<String> {
+        let site = fs::read_to_string(self.dir.join("core-site.xml"))?;
+        let site = site.replace(&format!(":{}<", self.ports[0]), &format!(":{port}<"));
+        fs::write(dir.join("core-site.xml"), site)?;
+        Ok(format!("hdfs.confDir = {}", dir.display()))
+    }
+
+    /// A command of `Cluster.java`.
+    pub(super) fn ask(&mut self, command: &str) -> Result<String> {
+        self.java.ask(command)
+    }
+
+    /// Creates a file, or takes it from its writer.
+    pub(super) fn append(&mut self, path: &str, bytes: &[u8]) -> Result<()> {
+        let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+        self.ask(&format!("append {path} {hex}")).map(drop)
+    }
+
+    pub(super) fn list(&mut self, dir: &str) -> Result<Vec<String>> {
+        Ok(self.ask(&format!("list {dir}"))?.split_whitespace().map(String::from).collect())
+    }
+
+    /// The verdict on a directory that nothing writes to any more. `kind` is `lines`, `avro`, or
+    /// the class of a SequenceFile's values.
+    pub(super) fn judge(&mut self, oracle: &Oracle, dir: &str, kind: &str) -> Result<Tally> {
+        let mut files = self.list(dir)?;
+        files.retain(|file| file.contains(".tmp"));
+        ensure!(files.is_empty(), "files are left in use: {files:?}");
+        for record in self.ask(&format!("read {dir} {kind}"))?.split_whitespace() {
+            let (key, body) = record.split_once('=').unwrap_or((super::formats::TIME, record));
+            ensure!(key == super::formats::TIME, "a record has the key {key}");
+            oracle.delivered([body]);
+        }
+        let (tally, verdict) = oracle.finish();
+        Ok(verdict.map(|()| tally)?)
+    }
+}
