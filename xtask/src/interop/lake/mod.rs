@@ -65,7 +65,8 @@ pub(super) fn kerberos() -> Result<()> {
         .append(&[bodies.iter().collect()])?;
     oracle.safe(put);
     wait_until("another user is refused", || {
-        Ok(std::fs::read_to_string(cluster.join("log"))?.contains("not allowed to impersonate"))
+        Ok(std::fs::read_to_string(cluster.join("log"))?
+            .contains("is unauthorized for user nobody"))
     })
     .with_context(|| agent.log().unwrap_or_default())?;
     agent.kill()?;

@@ -9,6 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use crossbeam_channel::{RecvTimeoutError, Sender, bounded};
 
 use super::config::Config;
 use super::journal::{Entry, FinalName, Journal};
@@ -146,9 +147,27 @@ impl Keeper {
         }
     }
 
+    /// Unless the result is dropped soon, names the files in use: a stop may not wait for a store.
+    pub(super) fn report_if_slow(&self) -> Sender<()> {
+        let (guard, dropped) = bounded(0);
+        let (shared, journal) = (Arc::clone(&self.shared), Arc::downgrade(&self.journal));
+        let _ = std::thread::Builder::new().spawn(move || {
+            if dropped.recv_timeout(WAIT_AT_STOP) == Err(RecvTimeoutError::Timeout) {
+                let entries =
+                    journal.upgrade().map(|journal| journal.entries()).unwrap_or_default();
+                let paths: Vec<_> = entries.iter().map(|entry| &entry.path).collect();
+                shared.report(
+                    &paths,
+                    "is slow to close, and may be left in use until the next start",
+                );
+            }
+        });
+        guard
+    }
+
     /// Gives each waiting file one more try, and reports those that are left.
     pub(super) fn stop(&self) {
-        let Shared { owner, store, changed, .. } = &*self.shared;
+        let changed = &self.shared.changed;
         let mut queue = self.shared.queue();
         queue.is_stopping = true;
         changed.notify_all();
@@ -156,12 +175,7 @@ impl Keeper {
         let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
         let all = queue.waiting.values().chain(&queue.given_up).map(|file| &file.entry.path);
         let left: Vec<_> = all.chain(&queue.current).collect();
-        for path in left.iter().take(NAMED_AT_STOP) {
-            tracing::warn!("{owner}: {} is left in use until the next start", address(store, path));
-        }
-        if left.len() > NAMED_AT_STOP {
-            tracing::warn!("{owner}: so are {} more files", left.len() - NAMED_AT_STOP);
-        }
+        self.shared.report(&left, "is left in use until the next start");
         queue.waiting.clear();
     }
 }
@@ -178,6 +192,19 @@ impl Drop for Keeper {
 impl Shared {
     fn queue(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn report(&self, paths: &[&String], fate: &str) {
+        for path in paths.iter().take(NAMED_AT_STOP) {
+            tracing::warn!("{}: {} {fate}", self.owner, address(&self.store, path));
+        }
+        if paths.len() > NAMED_AT_STOP {
+            tracing::warn!(
+                "{}: the same goes for {} more files",
+                self.owner,
+                paths.len() - NAMED_AT_STOP
+            );
+        }
     }
 
     fn publish(&self, queue: &Queue) {

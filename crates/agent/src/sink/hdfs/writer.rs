@@ -278,7 +278,9 @@ impl Sink for Writer {
     }
 
     fn close(&mut self) -> Result<()> {
+        let closing = self.keeper.as_ref().map(Keeper::report_if_slow);
         let outcome = self.close_all();
+        drop(closing);
         self.keeper.iter().for_each(Keeper::stop);
         outcome
     }

@@ -55,7 +55,7 @@ impl Ending {
         let mut file = BufReader::with_capacity(BUFFER_BYTES, Watched { file, failure: None });
         let length = match self {
             Self::Stream(tail) => tail.whole_length(&mut file, size),
-            Self::Compressed(codec) => whole_members(&mut file, codec),
+            Self::Compressed(codec) => whole_members(&mut file, size, codec),
             Self::Sequence(codec) => whole_records(&mut file, size, codec),
         };
         let length = file.into_inner().failure.map_or(length, Err)?;
@@ -63,12 +63,21 @@ impl Ending {
     }
 }
 
-fn whole_members(file: &mut (impl BufRead + Seek), codec: Codec) -> io::Result<u64> {
+/// Where to end a file whose bytes from `start` did not decode. They are a torn write only if they
+/// ran out, or have the zeros that a power loss leaves. Damage is left, with all that follows it.
+fn end_after_failure(file: &mut (impl BufRead + Seek), start: u64, size: u64) -> io::Result<u64> {
+    let zeros = vec![0; size.saturating_sub(start).clamp(1, 64) as usize];
+    let is_torn =
+        file.fill_buf()?.is_empty() || Tail::after_last(&zeros, file, start..size)?.is_some();
+    Ok(if is_torn { start } else { size })
+}
+
+fn whole_members(file: &mut (impl BufRead + Seek), size: u64, codec: Codec) -> io::Result<u64> {
     let mut length = 0;
-    while !file.fill_buf()?.is_empty() && codec.skip_member(file).is_ok() {
+    while length < size && codec.skip_member(file).is_ok() {
         length = file.stream_position()?;
     }
-    Ok(length)
+    end_after_failure(file, length, size)
 }
 
 fn whole_records(
@@ -76,14 +85,16 @@ fn whole_records(
     size: u64,
     codec: Option<Codec>,
 ) -> io::Result<u64> {
-    let Ok(sync) = sequence::read_header(file, codec.is_some()) else { return Ok(0) };
+    let Ok(sync) = sequence::read_header(file, codec.is_some()) else {
+        return end_after_failure(file, 0, size);
+    };
     let start = file.stream_position()?;
     let Some(after_sync) = Tail::after_last(&sync, file, start..size)? else { return Ok(0) };
     let Some(codec) = codec else { return Ok(after_sync) };
     file.seek(SeekFrom::Start(after_sync))?;
     match (sequence::skip_block(file, codec), after_sync - sync.len() as u64) {
         (Ok(()), _) => file.stream_position(),
-        (Err(_), before_sync) => Ok(if before_sync == start { 0 } else { before_sync }),
+        (Err(_), block) => end_after_failure(file, if block == start { 0 } else { block }, size),
     }
 }
 
@@ -150,6 +161,16 @@ mod tests {
             let zeroed = [&bytes[..], &[0; 512]].concat();
             let found = ending.whole_length(Cursor::new(&zeroed), zeroed.len() as u64).unwrap();
             assert_eq!(found, bytes.len() as u64, "{ending:?}, with zeros after it");
+        }
+    }
+
+    #[test]
+    fn damage_does_not_cost_what_follows_it() {
+        for ending in [Ending::Compressed(Codec::Gzip), Ending::Sequence(Some(Codec::Gzip))] {
+            let (mut bytes, _) = file(ending);
+            bytes[0] ^= 1;
+            let size = bytes.len() as u64;
+            assert_eq!(ending.whole_length(Cursor::new(bytes), size).unwrap(), size);
         }
     }
 

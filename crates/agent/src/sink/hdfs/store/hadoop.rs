@@ -35,7 +35,13 @@ struct Failure(HdfsError);
 
 impl std::fmt::Display for Failure {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(self.0.to_string().lines().next().unwrap_or_default())
+        f.write_str(self.0.to_string().lines().next().unwrap_or_default())?;
+        // The library drops the reason that comes with a refused connection.
+        if matches!(&self.0, HdfsError::IOError(error) if error.kind() == ErrorKind::ConnectionAborted)
+        {
+            f.write_str(" (the name node has stopped, or its log says why it refuses this user)")?;
+        }
+        Ok(())
     }
 }
 

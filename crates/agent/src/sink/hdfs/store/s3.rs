@@ -61,7 +61,10 @@ pub(super) fn configure(
         builder = builder.with_config(key, value);
     }
     check(settings, &builder, may_ask);
-    let is_read = |name: &str| name == PATH_STYLE || KEYS.iter().any(|(_, read, ..)| *read == name);
+    let is_read = |name: &str| {
+        (name == PATH_STYLE && site.get(name) != Some("false"))
+            || KEYS.iter().any(|(_, read, ..)| *read == name)
+    };
     let general = site.values.keys().map(|name| name.replace(&for_bucket, "fs.s3a."));
     let unread: Vec<_> = general
         .filter(|name| {
