@@ -2,6 +2,7 @@
 
 mod flume;
 mod kafka;
+mod lake;
 mod monitoring;
 mod syslog;
 
@@ -23,6 +24,9 @@ const PARTS: &[Part] = &[
     ("flume-incident", flume::incident::run),
     ("flume-import", flume::import::run),
     ("kafka", kafka::run),
+    ("hdfs", lake::hdfs),
+    ("kerberos", lake::kerberos),
+    ("s3", lake::s3),
     ("syslog", syslog::run),
     ("prometheus", monitoring::prometheus),
     ("status-page", monitoring::page),

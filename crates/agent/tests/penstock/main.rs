@@ -6,6 +6,7 @@ mod check;
 mod clients;
 mod exec;
 mod groups;
+mod hdfs;
 mod http;
 mod http_sink;
 mod import;
