@@ -1,53 +1,95 @@
-//! `cargo xtask ci`: every check, the quickest first.
+//! `cargo xtask ci`: every check.
 
+use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 
-/// A check's name, the cargo subcommand that it needs installed if any, and its arguments.
-const CHECKS: &[(&str, Option<&str>, &str)] = &[
-    ("rustfmt", Some("fmt"), "fmt --all --check"),
-    ("rivals' rustfmt", Some("fmt"), "fmt --check --manifest-path xtask/rivals/Cargo.toml"),
-    ("clippy", Some("clippy"), "clippy --locked --workspace --all-targets -- --deny warnings"),
-    (
-        "no Kafka",
-        Some("clippy"),
-        "clippy --locked --package agent --no-default-features -- --deny warnings",
-    ),
-    ("rustdoc", None, "doc --locked --workspace --no-deps --all-features"),
-    // With all targets, each benchmark runs once too.
-    ("tests", None, "test --locked --workspace --all-targets --no-fail-fast"),
-    ("doc tests", None, "test --locked --workspace --doc"),
-    ("faults", None, "xtask faults"),
-    ("interop", None, "xtask interop"),
-    ("benchmark", None, "xtask bench --check"),
+use crate::agent::{cargo, target};
+
+/// A check's name, and its arguments: cargo's, or after `xtask` our own.
+type Check = (&'static str, &'static str);
+
+const FIRST: &[Check] = &[
+    ("rustfmt", "fmt --all --check"),
+    ("rivals' rustfmt", "fmt --check --manifest-path xtask/rivals/Cargo.toml"),
+    ("build", "test --locked --workspace --all-targets --no-run"),
+    // With all targets, each example's tests and each benchmark run too.
+    ("tests", "test --locked --workspace --all-targets --no-fail-fast"),
 ];
 
-fn cargo() -> Command {
-    let mut cargo = crate::agent::cargo();
-    cargo.env("RUSTDOCFLAGS", "--deny warnings");
-    cargo
+const LINTS: &[Check] = &[
+    ("doc tests", "test --locked --workspace --doc"),
+    ("clippy", "clippy --locked --workspace --all-targets -- --deny warnings"),
+    ("rustdoc", "doc --locked --workspace --no-deps --all-features"),
+    ("tidy", "xtask tidy"),
+];
+
+/// Each must build alone.
+const FEATURES: &[(&str, &[&str])] = &[
+    ("wal-core", &["", "compression", "encryption", "sim"]),
+    ("tx", &["", "compression", "encryption"]),
+    ("flume-rpc", &["", "tls"]),
+    ("agent", &["", "hdfs", "kafka", "s3"]),
+];
+
+/// These spend much of their time waiting, so the lints run beside them.
+const RUNS: &[Check] = &[
+    ("interop", "xtask interop"),
+    ("benchmark", "xtask bench --check"),
+    ("faults", "xtask faults"),
+];
+
+fn is_installed(tool: &str) -> bool {
+    cargo().args([tool, "--version"]).output().is_ok_and(|output| output.status.success())
 }
 
-pub(crate) fn run() -> anyhow::Result<()> {
-    let in_ci = crate::in_ci();
-    let mut skipped = Vec::new();
-    for &(name, needs, arguments) in CHECKS {
-        let is_installed = |tool| {
-            cargo().args([tool, "--version"]).output().is_ok_and(|output| output.status.success())
-        };
-        if !needs.is_none_or(is_installed) {
-            ensure!(!in_ci, "{name} is not installed");
-            skipped.push(name);
-            continue;
-        }
-        println!("== {name}: cargo {arguments}");
-        let start = Instant::now();
-        let status = cargo().args(arguments.split(' ')).status().context("cannot run cargo")?;
-        ensure!(status.success(), "{name} failed");
-        println!("== {name} passed in {:.0?}", start.elapsed());
+/// Our own tasks drive `binary`.
+fn check((name, arguments): (&str, &str), binary: &Path) -> Result<()> {
+    let tool = arguments.split(' ').next().filter(|tool| ["fmt", "clippy"].contains(tool));
+    if !tool.is_none_or(is_installed) {
+        ensure!(!crate::in_ci(), "{name} is not installed");
+        println!("== {name} was skipped: it is not installed");
+        return Ok(());
     }
-    skipped.iter().for_each(|name| println!("== {name} was skipped: it is not installed"));
+    println!("== {name}: cargo {arguments}");
+    let (mut command, arguments) = match arguments.strip_prefix("xtask ") {
+        Some(own) => (Command::new(std::env::current_exe()?), own),
+        None => (cargo(), arguments),
+    };
+    command.env("RUSTDOCFLAGS", "--deny warnings").env("PENSTOCK_BIN", binary);
+    let start = Instant::now();
+    let status = command.args(arguments.split(' ')).status().context("cannot run cargo")?;
+    ensure!(status.success(), "{name} failed");
+    println!("== {name} passed in {:.0?}", start.elapsed());
     Ok(())
+}
+
+fn check_features(binary: &Path) -> Result<()> {
+    for (package, features) in FEATURES {
+        for feature in *features {
+            let arguments = format!(
+                "clippy --locked --package {package} --no-default-features --features={feature} -- --deny warnings"
+            );
+            check((&format!("{package} [{feature}]"), &arguments), binary)?;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn run() -> Result<()> {
+    // The tests' build, with its assertions. A release build would take a quarter of CI's time.
+    let binary = &target()?.join("debug/penstock");
+    let all = |checks: &[Check]| checks.iter().try_for_each(|&own| check(own, binary));
+    all(FIRST)?;
+    std::thread::scope(|scope| {
+        let lints = scope.spawn(|| all(LINTS).and_then(|()| check_features(binary)));
+        let mut outcomes: Vec<_> = RUNS.iter().map(|&own| check(own, binary)).collect();
+        outcomes.push(lints.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        let failures: Vec<_> =
+            outcomes.into_iter().filter_map(|own| Some(own.err()?.to_string())).collect();
+        ensure!(failures.is_empty(), "{}", failures.join("; "));
+        Ok(())
+    })
 }

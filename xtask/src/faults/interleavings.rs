@@ -1,7 +1,6 @@
 //! Runs the hybrid crate's `shuttle` tests, which need the storage crates built another way.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use super::report::{Row, Verdict};
 use super::sim::Kind;
@@ -27,7 +26,7 @@ pub(super) fn scenario(request: &Request) -> Vec<Row> {
 fn run(request: &Request, row: &mut Row, seed: u64) -> Verdict {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let target = std::env::var_os("CARGO_TARGET_DIR").map_or(root.join("target"), PathBuf::from);
-    let output = Command::new(env!("CARGO"))
+    let output = crate::agent::cargo()
         .args(["test", "--quiet", "--profile=xtask", "--package=hybrid", "--test=interleavings"])
         .arg("--target-dir")
         .arg(target.join("shuttle"))
