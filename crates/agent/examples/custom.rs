@@ -57,8 +57,8 @@ impl Sink for Print {
     }
 }
 
-fn main() -> std::process::ExitCode {
-    let registry = Registry::default()
+pub(crate) fn registry() -> Registry {
+    Registry::default()
         .with_source(Kind::new("heartbeat", "Beats.", |settings| {
             Box::new(Heartbeat(settings.key("interval", "The time between beats.").or("1s")))
         }))
@@ -68,6 +68,9 @@ fn main() -> std::process::ExitCode {
         .with_sink(Kind::new("print", "Prints events.", |settings| {
             let header: String = settings.key("header", "The header to print.").required();
             SinkSetup::new(move || Ok(Print(header.clone())))
-        }));
-    agent::main(&registry)
+        }))
+}
+
+pub(crate) fn main() -> std::process::ExitCode {
+    agent::main(&registry())
 }

@@ -20,8 +20,10 @@ const LINE_BYTES: usize = 256;
 const TEXT_LINES: u64 = 4000;
 
 pub(super) fn channel(dir: &Path, kind: &str) -> String {
-    let own =
-        format!("type = {kind}; checkpointDir = {0}/data; dataDirs = {0}/data", dir.display());
+    let own = format!(
+        "type = {kind}; checkpointDir = {0}/checkpoint; dataDirs = {0}/data",
+        dir.display()
+    );
     keys("a", "channels = c") + &keys("a.channels.c", &own)
 }
 

@@ -21,6 +21,7 @@ use crate::agent::{Node, PATIENCE, Program, keys, scratch};
 
 fn open(dir: &Path) -> Result<FileChannel> {
     let mut options = FileOptions::new(dir.join("data"));
+    options.checkpoint_dir = dir.join("checkpoint");
     options.capacity = u64::MAX;
     Ok(FileChannel::open(&options)?)
 }

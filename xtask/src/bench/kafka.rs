@@ -19,7 +19,7 @@ fn penstock(configuration: &str, events: u64) -> Result<Sample> {
     let mut node = Node::start(
         Program::Penstock,
         dir.path(),
-        &(keys("a", MEMORY) + &configuration.replace("DIR", &dir.path().to_string_lossy())),
+        &(keys("a", MEMORY) + &configuration.replace("<dir>", &dir.path().to_string_lossy())),
     )?;
     let meter = Meter::of(node.pid()?)?;
     node.wait_started()?;
@@ -51,7 +51,7 @@ pub(super) fn run(scale: Scale) -> Result<()> {
         kcat(broker, &arguments, events).map(|(sample, _)| sample)
     };
     let tail = format!(
-        "type = TAILDIR; channels = c; batchSize = 1000; filegroups = g; filegroups.g = {}; positionFile = DIR/positions",
+        "type = TAILDIR; channels = c; batchSize = 1000; filegroups = g; filegroups.g = {}; positionFile = <dir>/positions",
         input.display()
     );
     let writer = keys("a", "sources = s")

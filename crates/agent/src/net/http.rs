@@ -18,6 +18,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
+use super::listener::MOMENT;
+
 pub(crate) type Request = hyper::Request<Incoming>;
 pub(crate) type Response = hyper::Response<Full<Bytes>>;
 
@@ -91,17 +93,15 @@ pub(crate) async fn serve<F: Future<Output = Response>>(
         // An error here is the client's own, and hyper has answered it where it could.
         let mut connection = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
         if stop.run_until_cancelled(connection.as_mut()).await.is_none() {
-            // A client that has only just connected does not expect a close, as an idle one does.
             let first = has_asked.run_until_cancelled(connection.as_mut());
-            if let Ok(Some(_)) = tokio::time::timeout(Duration::from_secs(1), first).await {
+            if let Ok(Some(_)) = tokio::time::timeout(MOMENT, first).await {
                 return;
             }
             connection.as_mut().graceful_shutdown();
             // A request under way is answered however slow the disk; one yet to arrive is not awaited.
             loop {
                 let was_answering = answering.load(Relaxed);
-                let ended =
-                    tokio::time::timeout(Duration::from_secs(1), connection.as_mut()).await.is_ok();
+                let ended = tokio::time::timeout(MOMENT, connection.as_mut()).await.is_ok();
                 if ended || !(was_answering || answering.load(Relaxed)) {
                     break;
                 }

@@ -22,6 +22,8 @@ const MAX_REFUSALS: usize = 64;
 /// How long a closing connection's input is discarded, so that the last reply reaches it.
 const LINGER: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// How long a stop waits for a client that is not being answered.
+pub(super) const MOMENT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Transport {
@@ -152,6 +154,19 @@ impl Listener {
         drop((socket, claim));
         tasks.close();
         tasks.wait().await;
+    }
+}
+
+/// Does the work, unless it is still not done a moment after `stop`. A client that has just
+/// connected, or is sending, does not expect a close as an idle one does.
+pub(crate) async fn despite<T>(
+    stop: &CancellationToken,
+    work: impl Future<Output = T>,
+) -> Option<T> {
+    let mut work = std::pin::pin!(work);
+    match stop.run_until_cancelled(work.as_mut()).await {
+        None => tokio::time::timeout(MOMENT, work).await.ok(),
+        done => done,
     }
 }
 

@@ -13,5 +13,5 @@ pub(crate) mod tls;
 
 pub(crate) use budget::{Budget, Held};
 pub(crate) use ip_filter::IpFilter;
-pub(crate) use listener::{Address, Listener, Transport, close_gently};
+pub(crate) use listener::{Address, Listener, Transport, close_gently, despite};
 pub(crate) use pace::Pace;

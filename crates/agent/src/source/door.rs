@@ -59,7 +59,8 @@ impl Door {
             async move {
                 let (door, intake, serve) = &*shared;
                 intake.counters().connections_opened.add(1);
-                let admitted = intake.stop_token().run_until_cancelled(door.admit(&stream, intake));
+                let admitted =
+                    crate::net::despite(intake.stop_token(), door.admit(&stream, intake));
                 if admitted.await == Some(true) {
                     Box::pin(serve(stream, intake.clone())).await;
                 }

@@ -68,7 +68,8 @@ impl Http {
         let answer = |request| self.answer(request, &intake);
         let Some(tls) = &self.tls else { return http::serve(stream, timeout, stop, answer).await };
         let pace = Pace::start(timeout);
-        let Some(accepted) = stop.run_until_cancelled(pace.within(tls.accept(stream))).await else {
+        let Some(accepted) = crate::net::despite(&stop, pace.within(tls.accept(stream))).await
+        else {
             return;
         };
         match accepted.and_then(|accepted| accepted.map_err(|error| format!("TLS failed: {error}")))
@@ -116,7 +117,7 @@ impl Http {
     ) -> Result<Batch, Rejection> {
         let (head, body) = request.into_parts();
         let stopping = || (StatusCode::SERVICE_UNAVAILABLE, "the agent is stopping".to_owned());
-        let read = intake.stop_token().run_until_cancelled(body::read(&head, body, intake, held));
+        let read = crate::net::despite(intake.stop_token(), body::read(&head, body, intake, held));
         let bytes = read.await.ok_or_else(stopping)??;
         let parse = || self.handler.events(&head, &bytes, intake.max_client_events());
         if bytes.len() <= PARSE_IN_PLACE_BYTES {
