@@ -77,12 +77,11 @@ pub(super) fn pack(records: Bytes, count: u32, options: &Options) -> Result<(Byt
     Ok((payload, flags))
 }
 
-/// The records' bytes, of which there are at most `limit`.
+/// The records' bytes. They may be more than their segment could hold unpacked.
 pub(crate) fn unpack(
     payload: Bytes,
     header: &FrameHeader,
     keys: &Keys,
-    limit: u64,
 ) -> Result<Bytes, Unreadable> {
     let flags = header.packing();
     let payload = match flags & ENCRYPTED {
@@ -93,7 +92,7 @@ pub(crate) fn unpack(
     let _ = keys;
     match flags & (LZ4 | ZSTD) {
         0 => Ok(payload),
-        codec => decompress(&payload, codec, limit).ok_or(Unreadable::Forged),
+        codec => decompress(&payload, codec).ok_or(Unreadable::Forged),
     }
 }
 
@@ -116,13 +115,23 @@ fn compress(plain: &[u8], compression: Compression) -> Option<(Bytes, u16)> {
 }
 
 #[cfg(feature = "compression")]
-fn decompress(payload: &[u8], codec: u16, limit: u64) -> Option<Bytes> {
+fn decompress(payload: &[u8], codec: u16) -> Option<Bytes> {
+    use std::io::Read;
+    /// LZ4 never shrinks data by more. Past this, a length is believed only as the bytes come.
+    const LIKELY_RATIO: usize = 256;
+
     let (length, packed) = payload.split_first_chunk()?;
-    let length =
-        Some(u32::from_le_bytes(*length)).filter(|&length| u64::from(length) <= limit)? as usize;
+    let length = u64::from(u32::from_le_bytes(*length));
+    let length = (length <= Options::MAX_SEGMENT_BYTES).then_some(length as usize)?;
+    let is_likely = length / LIKELY_RATIO <= packed.len();
     let plain = match codec {
-        LZ4 => lz4_flex::decompress(packed, length).ok()?,
-        ZSTD => zstd::bulk::decompress(packed, length).ok()?,
+        LZ4 if is_likely => lz4_flex::decompress(packed, length).ok()?,
+        ZSTD if is_likely => zstd::bulk::decompress(packed, length).ok()?,
+        ZSTD => {
+            let (decoder, mut plain) = (zstd::Decoder::with_buffer(packed).ok()?, Vec::new());
+            decoder.take(length as u64 + 1).read_to_end(&mut plain).ok()?;
+            plain
+        }
         _ => return None,
     };
     (plain.len() == length).then(|| plain.into())
@@ -134,6 +143,6 @@ fn compress(_: &[u8], _: Compression) -> Option<(Bytes, u16)> {
 }
 
 #[cfg(not(feature = "compression"))]
-fn decompress(_: &[u8], _: u16, _: u64) -> Option<Bytes> {
+fn decompress(_: &[u8], _: u16) -> Option<Bytes> {
     None
 }

@@ -61,7 +61,6 @@ pub struct Cursor {
     window: Option<Window>,
     keys: Keys,
     /// No frame's records were ever larger than their segment.
-    segment_bytes: u64,
     path: PathBuf,
     next: Position,
     end: Position,
@@ -84,7 +83,7 @@ impl Cursor {
         Ok(Self {
             window: file.map(|file| Window::new(file, segment.header.salt, segment.end.offset)),
             keys: options.keys.clone(),
-            segment_bytes: segment.size(),
+
             path: segment.path().to_owned(),
             next: Position {
                 file: start.file,
@@ -115,7 +114,7 @@ impl Cursor {
     fn records(&mut self, offset: u64, header: &FrameHeader) -> Result<Option<Records>, Error> {
         let Some(window) = &mut self.window else { return Ok(None) };
         let Some(payload) = window.payload(offset, header)? else { return Ok(None) };
-        match format::unpack(payload, header, &self.keys, self.segment_bytes) {
+        match format::unpack(payload, header, &self.keys) {
             Ok(encoded) => Ok(Records::parse(encoded, header.count as usize)),
             Err(Unreadable::Forged) => Ok(None),
             Err(Unreadable::NoKey(key)) => {

@@ -221,3 +221,20 @@ fn a_tail_that_cannot_be_opened_for_its_sync_stops_the_opening() {
     });
     assert!(matches!(recovery.resume(), Err(Error::Io { action: "open", .. })));
 }
+
+#[rstest::rstest]
+fn a_packed_frame_may_hold_more_than_its_segment(
+    #[values(wal_core::Compression::Lz4, wal_core::Compression::Zstd)]
+    compression: wal_core::Compression,
+) {
+    let mut fixture = Fixture::new(9);
+    fill(&fixture.open(), 0..1);
+    (fixture.options.segment_bytes, fixture.options.compression) = (8 * SEGMENT, compression);
+    let log = fixture.open();
+    fixture.settle();
+    // Zstandard shrinks these to less than a 256th.
+    let position = commit(&log, [7; 200]).unwrap();
+    assert_eq!(log.segment(position.file).unwrap().size(), SEGMENT);
+    drop(log);
+    assert_eq!(intact(&fixture.open())[1..], [7; 200]);
+}

@@ -67,16 +67,7 @@ impl Hadoop {
 
     /// A command of `Cluster.java`.
     pub(super) fn ask(&mut self, command: &str) -> Result<String> {
-        let t = std::time::Instant::now();
-        let r = self.java.ask(command);
-        if t.elapsed().as_millis() > 400 || !command.contains("/n") {
-            eprintln!(
-                "TIMING {} {command:.30} {:?}",
-                std::time::UNIX_EPOCH.elapsed()?.as_secs() % 1000,
-                t.elapsed()
-            );
-        }
-        r
+        self.java.ask(command)
     }
 
     /// Creates a file, or takes it from its writer.
