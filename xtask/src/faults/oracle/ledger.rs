@@ -54,6 +54,8 @@ pub(super) struct Ledger {
     pub exposed_since: Option<Instant>,
     pub reported: u64,
     pub reported_exactly: u64,
+    /// Each loss's numbers and count, and the life in which it was last told.
+    told: BTreeMap<(u64, u64, u64), usize>,
     /// By producer.
     pub repeats: BTreeMap<usize, u64>,
     producers: Vec<Producer>,
@@ -183,6 +185,11 @@ impl Ledger {
             self.fail(Check::Order, format!("event {id} came after a later one"));
         }
         Some(id)
+    }
+
+    pub(super) fn is_retold(&mut self, loss: (u64, u64, u64)) -> bool {
+        let life = self.told.insert(loss, self.stops.len());
+        life.is_some_and(|life| self.stops[life..].iter().any(|(stop, _)| *stop != Stop::Clean))
     }
 
     /// Lets an event come once more, in its place.

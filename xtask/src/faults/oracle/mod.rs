@@ -156,6 +156,14 @@ impl Oracle {
         ledger.reported_exactly += if possibly_delivered { 0 } else { events };
     }
 
+    /// As [`reported_lost`](Self::reported_lost). A crash may come before the checkpoint records a
+    /// loss, so the very same one may be told again after it.
+    pub(crate) fn told(&self, loss: &tx::Loss) {
+        if !self.ledger().is_retold((loss.numbers.start, loss.numbers.end, loss.events)) {
+            self.reported_lost(loss.events, loss.possibly_delivered);
+        }
+    }
+
     /// How many of one producer's events were delivered more than once.
     pub(crate) fn repeats_of(&self, producer: usize) -> u64 {
         self.ledger().repeats.get(&producer).copied().unwrap_or(0)

@@ -57,7 +57,7 @@ impl Rig {
             }
             match notice {
                 _ if disk.is_down() => {}
-                Notice::Lost(loss) => listener.reported_lost(loss.events, loss.possibly_delivered),
+                Notice::Lost(loss) => listener.told(loss),
                 Notice::Trouble(_) => listener.unsynced_puts_harmed(),
                 _ => {}
             }
