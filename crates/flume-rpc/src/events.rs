@@ -42,7 +42,10 @@ impl<'a> Events<'a> {
             return Err(Error::TooLarge { what: "an event", limit: event_bytes, unit: "bytes" });
         }
         // Headers are text. Java replaces bad bytes in them too, and refusing would lose the body.
-        let text = String::from_utf8_lossy;
+        // The strict check is much the quicker.
+        let text = |bytes| {
+            str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Into::into)
+        };
         self.batch
             .push(self.headers.drain(..).map(|(name, value)| (text(name), text(value))), body);
         Ok(())

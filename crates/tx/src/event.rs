@@ -35,7 +35,13 @@ impl<'a> Event<'a> {
 
     /// The value of the last header with this name.
     pub fn header(&self, name: &str) -> Option<&'a str> {
-        self.headers().filter(|(key, _)| *key == name).last().map(|(_, value)| value)
+        let (mut rest, mut found) = (self.headers, None);
+        while let Some((key, after)) = split_field(rest)
+            && let Some((value, after)) = split_field(after)
+        {
+            (rest, found) = (after, if key == name.as_bytes() { Some(value) } else { found });
+        }
+        str::from_utf8(found?).ok()
     }
 
     pub(crate) fn encode(&self, buffer: &mut Vec<u8>) {

@@ -238,10 +238,14 @@ pub(super) fn tail(scale: Scale) -> Result<()> {
             std::fs::hard_link(log, dir.path().join("app.log"))?;
             let server = rival.start(dir.path(), 0)?;
             let meter = Meter::of(server.0.id())?;
-            until(|| {
-                Ok(std::fs::read_to_string(dir.path().join("log"))?
-                    .contains(&format!("total = {lines})")))
-            })?;
+            let count = |line: &str| {
+                serde_json::from_str::<serde_json::Value>(line).ok()?["log_records"].as_u64()
+            };
+            let counted = || -> Result<u64> {
+                Ok(std::fs::read_to_string(dir.path().join("log"))?.lines().filter_map(count).sum())
+            };
+            until(|| Ok(counted()? >= lines))?;
+            ensure!(counted()? == lines, "more came out than went in");
             meter.finish(lines)
         }));
     }

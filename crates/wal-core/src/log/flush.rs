@@ -12,6 +12,11 @@ use crate::{Durability, Error, Position, Segment};
 
 /// How long new segments keep away from a directory in which a write failed.
 pub(super) const AVOID_FAILED_DIRECTORY: Duration = Duration::from_secs(30);
+/// After a sync this slow, the next group waits a quarter as long for the last one's callers.
+/// Otherwise the first of them to come back would have a sync to itself.
+const SLOW_SYNC: Duration = Duration::from_millis(1);
+/// A larger group is slow for its size, and gains more from overlapping with the next.
+const SMALL_GROUP_BYTES: u64 = 64 << 10;
 
 pub(super) struct Writer {
     /// The active segment and its salt.
@@ -21,6 +26,8 @@ pub(super) struct Writer {
     pub synced: Position,
     /// While commits are ahead of syncs: when the next sync is due, and its outcome.
     pub next_sync: Option<(Instant, Signal<Result<(), Error>>)>,
+    /// How many appends the next group waits for, and until when.
+    pub company: Option<(usize, Instant)>,
 }
 
 impl Writer {
@@ -35,7 +42,15 @@ impl Shared {
         let now = self.options.environment.scheduler.now();
         let (mut writer, mut group) = {
             let mut state = self.state.lock();
+            let company = state.writer.as_ref().and_then(|writer| writer.company);
             let idle = state.queue.is_empty();
+            if let Some((expected, until)) = company
+                && !idle
+                && state.queue.len() < expected
+                && now < until
+            {
+                return self.flusher.ring_by(until);
+            }
             let Some(writer) = state.writer.take_if(|w| !idle || w.sync_is_due(now)) else {
                 let due = state.writer.as_ref().and_then(|writer| writer.next_sync.as_ref());
                 due.inspect(|(due, _)| self.flusher.ring_by(*due));
@@ -48,7 +63,11 @@ impl Shared {
         };
         let bytes: u64 = group.iter().map(|append| append.bytes).sum();
 
-        match self.write(&mut writer, &mut group, now) {
+        let written = self.write(&mut writer, &mut group, now);
+        let took = self.options.environment.scheduler.now() - now;
+        writer.company = (took >= SLOW_SYNC && bytes <= SMALL_GROUP_BYTES)
+            .then(|| (group.len() + self.state.lock().queue.len(), now + took + took / 4));
+        match written {
             Ok(end) => self.complete(&mut writer, group, end),
             Err(error) => self.fail(&mut writer, group, &error),
         }
