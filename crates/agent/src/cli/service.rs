@@ -1,10 +1,13 @@
 //! Being a service: signals, and what systemd is told.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, bounded};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
+
+/// `timeout` and other wrappers deliver one signal twice: to the process, and to its group.
+const ECHO: Duration = Duration::from_secs(1);
 
 pub(super) enum Order {
     Reload,
@@ -18,23 +21,30 @@ pub(super) fn listen(agent: &str) -> std::io::Result<Receiver<Order>> {
     let (mut hangup, agent) = (signal(SignalKind::hangup())?, agent.to_owned());
     let (orders, received) = bounded(2);
     tokio::spawn(async move {
-        for is_second in [false, true] {
-            loop {
-                tokio::select! {
-                    _ = terminate.recv() => break,
-                    _ = interrupt.recv() => break,
+        let mut first = None;
+        loop {
+            let kind = tokio::select! {
+                _ = terminate.recv() => SignalKind::terminate(),
+                _ = interrupt.recv() => SignalKind::interrupt(),
+                _ = hangup.recv() => {
                     // One reload that waits serves for all, and leaves room for the stop.
-                    _ = hangup.recv() => if orders.is_empty() { drop(orders.try_send(Order::Reload)) },
+                    if orders.is_empty() {
+                        let _ = orders.try_send(Order::Reload);
+                    }
+                    continue;
                 }
-            }
-            if is_second {
+            };
+            let (first_kind, since) = *first.get_or_insert_with(|| {
+                let _ = orders.try_send(Order::Stop);
+                (kind, Instant::now())
+            });
+            if kind != first_kind || since.elapsed() >= ECHO {
                 tracing::error!(
                     "agent {agent}: stopped at once; events that were only in memory are lost"
                 );
                 // Not even destructors may run: they would wait for the disk.
                 std::process::exit(1);
             }
-            let _ = orders.try_send(Order::Stop);
         }
     });
     let mut micros = 0;

@@ -106,6 +106,16 @@ fn a_second_signal_stops_at_once() {
 }
 
 #[test]
+fn a_signal_that_is_delivered_twice_counts_once() {
+    let (site, agent) = blocked("1h");
+    (0..1000).for_each(|_| agent.signal(Signal::TERM));
+    agent.wait_for_log("stopping");
+    std::fs::remove_file(site.path("out")).unwrap();
+    agent.wait_for_log("agent a: stopped");
+    assert_eq!(site.output(), numbered(0..7).as_bytes());
+}
+
+#[test]
 fn a_port_in_use_stops_the_start() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let site = Site::new(&format!("a.sources.json.port = {}", taken.local_addr().unwrap().port()));
