@@ -132,3 +132,17 @@ fn events_are_delivered_when_the_journal_cannot_be_written() {
     assert_has(&agent.stop().1, &["a crash would leave new files in use"]);
     assert_eq!(listing(&site), ["FlumeData.N: 1;"]);
 }
+
+#[test]
+fn a_journal_of_version_1_is_obeyed() {
+    let site = Site::new(&sink("hdfs.stateDir = state"));
+    site.write("state/old.journal", include_str!("../golden/v1/sink.journal"));
+    // One for each kind of ending. An empty file is removed.
+    (0..12).for_each(|number| site.write(&format!("out/empty{number}.tmp"), ""));
+    site.write("out/torn.tmp", "whole\nhal");
+    site.write("out/done.tmp", "not ours");
+    let agent = site.start();
+    wait_for("the journal to go", || tree(&site, "state").is_empty().then_some(()));
+    agent.stop();
+    assert_eq!(listing(&site), ["done.tmp: not ours", "torn.7.log: whole;"]);
+}
