@@ -121,7 +121,16 @@ fn static_binary() -> Result<PathBuf> {
     }
     let (mut cargo, built) = (cargo(), target()?.join("release/penstock"));
     cargo
-        .args(["rustc", "--release", "--quiet", "--bin", "penstock", "--target-dir"])
+        .args([
+            "rustc",
+            "--release",
+            "--quiet",
+            "--package",
+            "agent",
+            "--bin",
+            "penstock",
+            "--target-dir",
+        ])
         .arg(target()?);
     cargo
         .args(["--", "-Ctarget-feature=+crt-static", "-L"])
