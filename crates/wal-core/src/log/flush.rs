@@ -17,10 +17,11 @@ pub(super) const AVOID_FAILED_DIRECTORY: Duration = Duration::from_secs(30);
 const SLOW_SYNC: Duration = Duration::from_millis(1);
 /// A larger group is slow for its size, and gains more from overlapping with the next.
 const SMALL_GROUP_BYTES: u64 = 64 << 10;
+static ZEROS: [u8; 4096] = [0; 4096];
 
 pub(super) struct Writer {
-    /// The active segment and its salt.
-    pub file: Option<(Handle, u64)>,
+    /// The active segment, and its header.
+    pub file: Option<(Handle, Header)>,
     /// The end of what callers were told is committed.
     pub committed: Position,
     pub synced: Position,
@@ -106,7 +107,7 @@ impl Shared {
             }
             (mark, must_sync) = (start, true);
         }
-        let Some((file, salt)) = &writer.file else { return Ok(start) };
+        let Some((file, segment)) = &writer.file else { return Ok(start) };
 
         let mut end = start;
         let mut headers = Vec::with_capacity(group.len());
@@ -118,7 +119,7 @@ impl Shared {
                 header.unix_millis = append.unix_millis;
                 header.synced_offset = mark.offset as u32;
                 header.unsynced_records = (end.record - mark.record) as u32;
-                headers.push(header.encode(*salt, end.offset));
+                headers.push(header.encode(segment.salt, end.offset));
                 end.offset += header.disk_bytes();
                 end.record = header.end_record();
             }
@@ -127,6 +128,11 @@ impl Shared {
         let mut parts: Vec<IoSlice<'_>> = (headers.iter().zip(frames))
             .flat_map(|(header, frame)| [IoSlice::new(header), IoSlice::new(&frame.payload)])
             .collect();
+        // To write part of a block that has left the page cache, the kernel would read it first.
+        let block_end = end.offset.next_multiple_of(ZEROS.len() as u64);
+        if block_end - start.offset >= ZEROS.len() as u64 && block_end <= segment.data_end() {
+            parts.push(IoSlice::new(&ZEROS[..(block_end - end.offset) as usize]));
+        }
         file.write_all(start.offset, &mut parts)?;
         if must_sync {
             self.sync(writer, end)?;
@@ -176,10 +182,10 @@ impl Shared {
             state.sealed_below = id;
             header
         };
-        let salt = salt.map_err(Error::io("draw a salt for", &path))?;
+        salt.map_err(Error::io("draw a salt for", &path))?;
         let file = self.options.environment.disk.open(&path, Access::Write)?;
         header.write(&file)?;
-        writer.file = Some((file, salt));
+        writer.file = Some((file, header));
         Ok(header.start())
     }
 

@@ -413,7 +413,7 @@ fn initial_state(start: &mut Start) -> State {
         (std::mem::take(&mut start.segments), std::mem::take(&mut start.spares));
     let active = segments.last().filter(|_| start.tail.is_some());
     let places = || segments.iter().map(|segment| &segment.place).chain(&spares);
-    let file = start.tail.take().zip(active.map(|active| active.header.salt));
+    let file = start.tail.take().zip(active.map(|active| active.header));
     State {
         sealed_below: active.map_or(start.next_file, Segment::id),
         active_room: active.map_or(0, |active| active.header.data_end() - active.end.offset),
