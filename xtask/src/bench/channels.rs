@@ -18,6 +18,8 @@ use super::race::{Meter, Sample, contender, race, spread};
 use crate::agent::{PATIENCE, scratch};
 
 const SLOW_SYNC: Duration = Duration::from_millis(5);
+/// A putter that awaits nothing gets no further ahead than this, so that its sink keeps up.
+const LEAD_EVENTS: usize = 4000;
 
 #[derive(Clone, Copy)]
 pub(super) struct Load {
@@ -37,6 +39,7 @@ impl Load {
     pub(super) fn through(self, channel: &dyn Channel) -> Result<Sample> {
         let (meter, start, putting) =
             (Meter::own()?, Instant::now(), AtomicUsize::new(self.putters));
+        let ahead = AtomicUsize::new(0);
         let sums = std::sync::Mutex::new([(0, 0); 2]);
         let add = |side: usize, count: u64, sum: u64| {
             let all = &mut sums.lock().unwrap_or_else(std::sync::PoisonError::into_inner)[side];
@@ -45,6 +48,11 @@ impl Load {
         let put = || {
             let mut events = Events::new(self.batch);
             while start.elapsed() < self.time {
+                if !self.awaits && ahead.load(Relaxed) >= LEAD_EVENTS {
+                    std::thread::yield_now();
+                    continue;
+                }
+                ahead.fetch_add(self.batch, Relaxed);
                 let batch = events.batch();
                 let receipt = channel.reserve(batch.size(), PATIENCE)?.put(batch)?;
                 if self.awaits {
@@ -64,6 +72,8 @@ impl Load {
                 return Ok(0);
             }
             add(1, take.len() as u64, take.events().map(number).sum::<Result<u64>>()?);
+            let _ = ahead
+                .fetch_update(Relaxed, Relaxed, |ahead| Some(ahead.saturating_sub(take.len())));
             take.commit()?;
         };
         let events = on_threads(self.putters + 1, |thread| match thread {
@@ -149,10 +159,7 @@ fn awaiting(channel: &dyn Channel, load: Load) -> Result<Sample> {
 
 pub(super) fn hybrid(scale: Scale) -> Result<()> {
     let (dir, time) = (scratch()?, scale.millis(1000));
-    let mut options = HybridOptions::new(dir.path().join("quick"));
-    // Room for what is put while the taker's thread waits for a core.
-    options.memory_capacity = 500_000;
-    let channel = HybridChannel::open(&options)?;
+    let channel = HybridChannel::open(&HybridOptions::new(dir.path().join("quick")))?;
     let load = Load { awaits: false, ..Load::of(1000, time) };
     race(
         "The sink keeps up, and receipts are not awaited",
