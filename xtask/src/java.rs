@@ -20,6 +20,8 @@ pub(crate) struct Project {
 impl Project {
     /// Fetches what the directory's `pom.xml` names, and compiles its sources with every lint on.
     pub(crate) fn build(name: &str) -> Result<Self> {
+        // Under `tethered`, a missing program would look like one that fails.
+        output(Command::new("java").arg("-version"))?;
         let (source, built) =
             (workspace().join("xtask/java").join(name), target()?.join("java").join(name));
         fs::create_dir_all(&built)?;
