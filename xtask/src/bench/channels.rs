@@ -72,8 +72,7 @@ impl Load {
                 return Ok(0);
             }
             add(1, take.len() as u64, take.events().map(number).sum::<Result<u64>>()?);
-            let _ = ahead
-                .fetch_update(Relaxed, Relaxed, |ahead| Some(ahead.saturating_sub(take.len())));
+            ahead.fetch_sub(take.len(), Relaxed);
             take.commit()?;
         };
         let events = on_threads(self.putters + 1, |thread| match thread {

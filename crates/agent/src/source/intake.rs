@@ -57,6 +57,13 @@ pub(crate) struct SourceCounters {
     pub failing: Condition,
 }
 
+impl SourceCounters {
+    pub(crate) fn open_connections(&self) -> u64 {
+        let closed = self.connections_closed.get();
+        self.connections_opened.get().saturating_sub(closed)
+    }
+}
+
 /// A source's handle on its channels. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Intake(Arc<Inner>);

@@ -31,7 +31,7 @@ pub(super) fn render(parts: &Parts) -> String {
 
 fn source(intake: &Intake) -> Values {
     let counters = intake.counters();
-    let closed = counters.connections_closed.get();
+
     values(
         [
             ("EventReceivedCount", counters.events_received.get()),
@@ -40,7 +40,7 @@ fn source(intake: &Intake) -> Values {
             ("AppendAcceptedCount", counters.calls_accepted[1].get()),
             ("AppendBatchReceivedCount", counters.calls_received[0].get()),
             ("AppendBatchAcceptedCount", counters.calls_accepted[0].get()),
-            ("OpenConnectionCount", counters.connections_opened.get().saturating_sub(closed)),
+            ("OpenConnectionCount", counters.open_connections()),
             ("EventReadFail", counters.bad_inputs.get()),
             ("ChannelWriteFail", counters.refusals.get()),
             ("GenericProcessingFail", counters.failures.get()),

@@ -15,7 +15,7 @@ impl Counter {
         self.0.fetch_add(amount, Relaxed);
     }
 
-    pub(super) fn get(&self) -> u64 {
+    pub(crate) fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
 }

@@ -54,9 +54,7 @@ pub(super) fn diagnose(board: &Board, parts: &Parts, channels: &[Channel]) -> He
         let works = |sink: &&SinkView| sink.counters.failing.get().is_none();
         let is_stuck = figures.depth > 0 && !sinks.iter().any(works);
         sinks.iter().for_each(|view| sink(&mut findings, view, figures, is_stuck));
-        let is_for_letters =
-            parts.sinks.iter().any(|sink| sink.dead_letter.as_ref() == Some(&figures.name));
-        if is_for_letters && sinks.is_empty() {
+        if parts.is_for_letters(&figures.name) {
             letters(&mut findings, figures);
         } else {
             delay(&mut findings, view, figures, &sinks);

@@ -73,6 +73,14 @@ pub(crate) struct Parts {
     pub reloads: u64,
 }
 
+impl Parts {
+    /// Whether a channel gets dead letters, and no sink takes from it.
+    fn is_for_letters(&self, channel: &str) -> bool {
+        self.sinks.iter().any(|sink| sink.dead_letter.as_deref() == Some(channel))
+            && self.sinks.iter().all(|sink| sink.channel != channel)
+    }
+}
+
 /// Where the runner shows what it runs.
 #[derive(Debug, Default)]
 pub(crate) struct Board {

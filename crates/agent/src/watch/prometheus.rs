@@ -95,29 +95,26 @@ impl Samples<'_> {
 pub(super) fn render(board: &Board, parts: &Parts) -> String {
     let mut families = Families::default();
     let mut own = families.of("agent", &parts.agent);
-    let health = Status::of(board, parts).health;
+    let status = Status::of(board, parts);
     own.labelled(
         "info",
         &format!(",{}", label("version", env!("CARGO_PKG_VERSION"))),
         "Always 1.",
         1,
     );
-    own.add("health", "0 is ok, 1 degraded and 2 failing. /health says why.", health.state as u8);
+    own.add(
+        "health",
+        "0 is ok, 1 degraded and 2 failing. /health says why.",
+        status.health.state as u8,
+    );
     own.add("reloads_total", "Changed configurations that were taken into use.", parts.reloads);
     own.add(
         "reload_failed",
         "1 while the configuration on disk is refused.",
         u8::from(board.bad_reload.get().is_some()),
     );
-    let is_failing = |role: &str, name: &str| {
-        let component = format!("{role} {name}");
-        u8::from(
-            health
-                .findings
-                .iter()
-                .any(|own| own.component == component && own.state == State::Failing),
-        )
-    };
+    let is_failing =
+        |role: &str, name: &str| u8::from(status.state_of(role, name) == State::Failing);
     for view in &parts.sources {
         source(
             families.of("source", &view.label.name),
@@ -126,10 +123,11 @@ pub(super) fn render(board: &Board, parts: &Parts) -> String {
         );
     }
     for view in &parts.channels {
-        let is_drained = parts.sinks.iter().any(|sink| sink.channel == view.label.name);
-        let has_letters =
-            parts.sinks.iter().any(|sink| sink.dead_letter.as_ref() == Some(&view.label.name));
-        channel(families.of("channel", &view.label.name), view, has_letters && !is_drained);
+        channel(
+            families.of("channel", &view.label.name),
+            view,
+            parts.is_for_letters(&view.label.name),
+        );
     }
     for view in &parts.sinks {
         sink(families.of("sink", &view.label.name), view, is_failing("sink", &view.label.name));
@@ -163,12 +161,8 @@ fn source(mut own: Samples<'_>, view: &SourceView, is_failing: u8) {
         ("refusals_total", "Batches that a channel refused.", &counters.refusals),
         ("failures_total", "Times that it failed.", &counters.failures),
     ]);
-    let closed = counters.connections_closed.get();
-    own.add(
-        "connections",
-        "Open connections.",
-        counters.connections_opened.get().saturating_sub(closed),
-    );
+
+    own.add("connections", "Open connections.", counters.open_connections());
     own.figures(view.intake.figures());
 }
 

@@ -60,7 +60,6 @@ pub struct Cursor {
     /// `None` if the file has been deleted.
     window: Option<Window>,
     keys: Keys,
-    /// No frame's records were ever larger than their segment.
     path: PathBuf,
     next: Position,
     end: Position,
