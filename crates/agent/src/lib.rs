@@ -35,12 +35,15 @@ mod channel;
 mod charset;
 mod cli;
 mod config;
-mod figures;
+mod durable;
+mod gauges;
 mod java;
 #[cfg(feature = "kafka")]
 mod kafka;
+mod lock;
 mod log;
 mod net;
+mod plan;
 mod registry;
 mod route;
 mod run;
@@ -50,8 +53,8 @@ mod text;
 mod watch;
 
 pub use cli::main;
-pub use config::{ByteSize, Key, Millis, Settings, Value};
-pub use registry::{Kind, Registry};
+pub use config::{ByteSize, Key, Kind, Millis, Settings, Value};
+pub use registry::Registry;
 pub use route::{Draft, Interceptor, Verdict};
 pub use sink::{Delivery, Sink, SinkSetup};
 pub use source::{Accepted, Intake, MAX_EVENT_BYTES, Refusal, Running, Source};

@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::Context;
 
 use crate::config::Severity;
+use crate::lock::lock;
 
 const STALL: Duration = Duration::from_secs(1);
 const MAX_QUEUED_LINES: usize = 4096;
@@ -28,7 +29,7 @@ static QUEUE: Mutex<Queue> =
 static CHANGED: Condvar = Condvar::new();
 
 fn queue() -> MutexGuard<'static, Queue> {
-    QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&QUEUE)
 }
 
 fn wait_while(condition: impl FnMut(&mut Queue) -> bool) -> MutexGuard<'static, Queue> {

@@ -1,8 +1,10 @@
 //! Text for people: safe to print, short to read, and not repeated without end.
 
 use std::borrow::Cow;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
+
+use crate::lock::lock;
 
 /// Escapes control characters, so that outside text cannot forge a line or drive a terminal.
 pub(crate) fn printable(text: &str) -> Cow<'_, str> {
@@ -36,7 +38,7 @@ pub(crate) struct Throttle(Mutex<Option<(Instant, u64)>>);
 
 impl Throttle {
     pub(crate) fn warn(&self, message: std::fmt::Arguments<'_>) {
-        let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = lock(&self.0);
         if let Some((_, held)) =
             last.as_mut().filter(|(at, _)| at.elapsed() < Duration::from_secs(10))
         {

@@ -5,11 +5,13 @@
 //! crash in that leaves the rest of the moves for the next.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use tx::FileOptions;
+
+use crate::durable::{create_directory, sync, unless_absent};
 
 const PARTIAL: &str = "import.partial";
 const READY: &str = "import.ready";
@@ -24,26 +26,9 @@ pub(crate) struct Site<'a> {
     _lock: File,
 }
 
-fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
-}
-
-fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
-    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
-}
-
-fn create(dir: &Path) -> io::Result<()> {
-    fs::create_dir_all(dir)?;
-    // An ancestor that we may not read holds nothing of ours.
-    std::path::absolute(dir)?
-        .ancestors()
-        .filter_map(|step| File::open(step).ok())
-        .try_for_each(|step| step.sync_all())
-}
-
 impl<'a> Site<'a> {
     fn lock(options: &'a FileOptions, dir: &Path) -> Result<Self> {
-        let lock = create(dir)
+        let lock = create_directory(dir)
             .and_then(|()| File::open(dir))
             .with_context(|| format!("cannot open {}", dir.display()))?;
         fs2::FileExt::try_lock_exclusive(&lock).map_err(|_| {
@@ -88,7 +73,7 @@ impl<'a> Site<'a> {
             for entry in fs::read_dir(&ready)?.collect::<io::Result<Vec<_>>>()? {
                 if Some(&*entry.file_name()) == checkpoint.file_name() {
                     // It may belong on another file system.
-                    create(&self.options.checkpoint_dir)?;
+                    create_directory(&self.options.checkpoint_dir)?;
                     fs::copy(entry.path(), &checkpoint)?;
                     sync(&checkpoint).and_then(|()| sync(&self.options.checkpoint_dir))?;
                     fs::remove_file(entry.path())?;

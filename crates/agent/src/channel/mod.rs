@@ -18,9 +18,8 @@ use tx::{
 };
 
 use crate::config::Stamp;
-use crate::figures::Figures;
+use crate::gauges::{Condition, Figures};
 use crate::text::{self, Throttle};
-use crate::watch::Condition;
 use crate::{MAX_EVENT_BYTES, Settings};
 
 const MIN_SEGMENT_BYTES: u64 = 16 << 10;

@@ -8,8 +8,9 @@ use crossbeam_channel::RecvTimeoutError;
 
 use super::service::{self, Order};
 use super::{Failure, check, flume_ng, say};
-use crate::config::{Checked, Diagnostic, Document, Origin, Severity};
+use crate::config::{Diagnostic, Document, Origin, Severity};
 use crate::net::sockets;
+use crate::plan::Checked;
 use crate::run::Agent;
 use crate::watch::Monitoring;
 use crate::{Registry, log};

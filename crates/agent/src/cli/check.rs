@@ -7,7 +7,8 @@ use anyhow::{Context, bail};
 
 use super::{Failure, say};
 use crate::Registry;
-use crate::config::{Checked, Diagnostic, Document, Plan, Severity};
+use crate::config::{Diagnostic, Document, Severity};
+use crate::plan::{Checked, Plan};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {

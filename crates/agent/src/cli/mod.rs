@@ -98,7 +98,7 @@ pub fn main(registry: &Registry) -> ExitCode {
         Command::Check(args) => check::run(args, registry),
         Command::Channel(verb) => channel::run(verb, registry),
         Command::Example => print(config::BUILT_IN),
-        Command::Manual => print(&config::manual(registry)),
+        Command::Manual => print(&crate::plan::manual(registry)),
         Command::Version { .. } => print(concat!("penstock ", env!("CARGO_PKG_VERSION"), "\n")),
         Command::Send(args) => send::run(args),
     };

@@ -1,10 +1,11 @@
 //! The `-Dkey=value` arguments, which stand for Java's system properties.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::properties::Property;
-use super::{Diagnostic, Place, Severity};
+use super::{Diagnostic, Place, Settings, Severity};
+use crate::lock::lock;
 
 /// Clones share the record of which have been read.
 #[derive(Clone, Debug, Default)]
@@ -25,22 +26,22 @@ impl Defines {
 
     pub(crate) fn get(&self, key: &str) -> Option<&str> {
         let property = self.all.get(key)?;
-        self.read.lock().unwrap_or_else(PoisonError::into_inner).insert(key.to_owned());
+        lock(&self.read).insert(key.to_owned());
         Some(&property.value)
     }
 
-    /// Those that start with a prefix and a dot, by the rest of their keys.
-    pub(super) fn under(&self, prefix: &str) -> BTreeMap<String, Property> {
+    /// Those that start with a prefix and a dot, as settings.
+    pub(crate) fn under(&self, prefix: &str) -> Settings {
         let own = |(key, property): (&String, &Property)| {
             let rest = key.strip_prefix(prefix)?.strip_prefix('.')?;
             self.get(key).map(|_| (rest.to_owned(), property.clone()))
         };
-        self.all.iter().filter_map(own).collect()
+        Settings::new(prefix.to_owned(), None, self.all.iter().filter_map(own).collect())
     }
 
     /// A note for each that nothing has read.
-    pub(super) fn notes(&self) -> Vec<Diagnostic> {
-        let read = self.read.lock().unwrap_or_else(PoisonError::into_inner);
+    pub(crate) fn notes(&self) -> Vec<Diagnostic> {
+        let read = lock(&self.read);
         let note = |key| {
             Diagnostic::new(Severity::Note, format!("`-D{key}` has no effect"))
                 .help("Penstock runs no Java, and this configuration does not use it")

@@ -6,19 +6,18 @@ use std::io::Read;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use super::{Settings, substitute};
-use crate::Kind;
+use super::{Kind, Settings};
 use crate::charset::Charset;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
-pub(super) enum Filter {
+pub(crate) enum Filter {
     Environment,
     External { command: String, charset: Charset },
 }
 
-pub(super) fn kinds() -> Vec<Kind<Filter>> {
+pub(crate) fn kinds() -> Vec<Kind<Filter>> {
     let summary = "Runs a program with the key as its last argument, and answers with the first line that it \
         prints. The program has 30 s, and runs for `check` too.";
     vec![
@@ -31,7 +30,7 @@ pub(super) fn kinds() -> Vec<Kind<Filter>> {
     ]
 }
 
-pub(super) fn names(settings: &mut Settings) -> Vec<String> {
+pub(crate) fn names(settings: &mut Settings) -> Vec<String> {
     let help = "The names of the agent's configuration filters, with spaces between them.";
     settings.key("configfilters", help).optional("none").unwrap_or_default()
 }
@@ -56,7 +55,7 @@ impl Filters {
         let (name, key) = reference.strip_suffix(']')?.split_once('[')?;
         let (filter, key) = (self.by_name.get(name)?, key.trim_matches(['\'', '"']));
         let ask = || match filter {
-            Filter::Environment => substitute::variable(key),
+            Filter::Environment => variable(key),
             Filter::External { command, charset } => run(command, key, *charset),
         };
         let mut answers = self.answers.borrow_mut();
@@ -91,4 +90,8 @@ fn run(command: &str, key: &str, charset: Charset) -> Result<String, String> {
     }
     let text = charset.decode(&output).ok_or(format!("{program} printed another character set"))?;
     text.lines().next().map(String::from).ok_or(format!("{program} printed nothing"))
+}
+
+pub(super) fn variable(name: &str) -> Result<String, String> {
+    std::env::var(name).map_err(|_| format!("the variable `{name}` is not set, or not UTF-8"))
 }

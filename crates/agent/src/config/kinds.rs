@@ -1,7 +1,37 @@
-//! Finding a component's type, and what to say about one that is missing.
+//! Types of component: finding one by its name, and what to say about one that is missing.
 
 use super::{Diagnostic, Settings};
-use crate::Kind;
+
+/// A type of component: its names, and how to read its settings.
+#[derive(Debug)]
+pub struct Kind<T> {
+    pub(crate) name: &'static str,
+    pub(crate) aliases: &'static [&'static str],
+    pub(crate) summary: &'static str,
+    pub(crate) configure: fn(&mut Settings) -> T,
+}
+
+impl<T> Kind<T> {
+    /// `summary` goes in the manual. `configure` only reads settings: `check` calls it too, so
+    /// it must change nothing and open no socket.
+    pub fn new(
+        name: &'static str,
+        summary: &'static str,
+        configure: fn(&mut Settings) -> T,
+    ) -> Self {
+        Self { name, aliases: &[], summary, configure }
+    }
+
+    /// Gives it other names, such as a Java class's.
+    #[must_use]
+    pub fn also_named(self, aliases: &'static [&'static str]) -> Self {
+        Self { aliases, ..self }
+    }
+
+    pub(crate) fn is_named(&self, name: &str) -> bool {
+        self.aliases.iter().chain([&self.name]).any(|own| own.eq_ignore_ascii_case(name))
+    }
+}
 
 const LAST_TIER: &str = "keep Flume as a last tier for it: give that agent an `avro` source, and this one an `avro` sink";
 const FIRST_TIER: &str = "keep Flume as a first tier for it: give that agent an `avro` sink, and this one an `avro` source";

@@ -88,6 +88,10 @@ impl Settings {
         }
     }
 
+    pub(crate) fn empty() -> Self {
+        Self::new(String::new(), None, BTreeMap::new())
+    }
+
     /// Declares a key, with a sentence or two for the manual.
     pub fn key(&mut self, name: &'static str, help: impl Into<String>) -> Key<'_> {
         Key { settings: self, name, older: &[], help: help.into() }

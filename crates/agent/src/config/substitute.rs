@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::filter::Filters;
+use super::filter::{Filters, variable};
 use super::properties::Property;
 use super::{Defines, Diagnostic, Value};
 use crate::java::DatePattern;
@@ -138,10 +138,6 @@ impl Expansion<'_> {
             _ => return None,
         })
     }
-}
-
-pub(super) fn variable(name: &str) -> Result<String, String> {
-    std::env::var(name).map_err(|_| format!("the variable `{name}` is not set, or not UTF-8"))
 }
 
 /// The system properties that every JVM has, and that make sense without one.

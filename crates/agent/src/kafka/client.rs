@@ -1,13 +1,12 @@
 //! The settings of Java's Kafka clients, as librdkafka spells them.
 
-use std::collections::BTreeMap;
-
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
 use rdkafka::producer::BaseProducer;
 
+use super::given::Given;
 use super::security;
 use crate::Settings;
 
@@ -64,27 +63,6 @@ const CONSUMER_DEFAULTS: [(&str, &str); 6] = [
     ("fetch.queue.backoff.ms", "5"),
     ("max.poll.interval.ms", "300000"),
 ];
-
-/// The keys under one prefix that are yet to be translated.
-pub(super) struct Given<'a> {
-    pub settings: &'a mut Settings,
-    prefix: &'static str,
-    values: BTreeMap<String, String>,
-}
-
-impl Given<'_> {
-    pub(super) fn take(&mut self, name: &str) -> Option<String> {
-        self.values.remove(name)
-    }
-
-    pub(super) fn key(&self, name: &str) -> String {
-        format!("{}{name}", self.prefix)
-    }
-
-    pub(super) fn error(&mut self, name: &str, problem: &str, help: impl Into<String>) {
-        self.settings.error(&self.key(name), problem, help);
-    }
-}
 
 pub(super) fn servers(settings: &mut Settings) -> String {
     let help = "Brokers as `host:port`, with commas between them.";

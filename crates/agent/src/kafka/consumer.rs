@@ -13,7 +13,7 @@ use tx::{Batch, BatchBuilder, Size};
 
 use super::client::{self, Side};
 use super::group::{Client, Group, Run};
-use crate::figures::Figures;
+use crate::gauges::Figures;
 use crate::java::Pattern;
 use crate::{ByteSize, Settings, avro};
 

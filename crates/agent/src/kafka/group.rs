@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use rdkafka::config::RDKafkaLogLevel;
@@ -13,7 +13,8 @@ use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
 use super::Log;
-use crate::figures::Figures;
+use crate::gauges::Figures;
+use crate::lock::lock;
 
 pub(super) const LAG: &str = "BacklogEvents";
 const GAPS: &str = "RetentionGapCount";
@@ -102,7 +103,7 @@ impl Group {
     }
 
     fn owned(&self) -> MutexGuard<'_, Owned> {
-        self.owned.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.owned)
     }
 
     /// Starts a run at a record. It follows on from the partition's last only once that has [ended](Self::end).

@@ -4,6 +4,7 @@
 pub(crate) mod channel;
 mod client;
 mod consumer;
+mod given;
 mod group;
 mod producer;
 mod security;

@@ -8,7 +8,7 @@ use rdkafka::ClientConfig;
 use regex::Regex;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use super::client::Given;
+use super::given::Given;
 use crate::net::tls::{self, keystore};
 
 fn pem(label: &str, der: &[u8]) -> String {

@@ -10,7 +10,8 @@ use tx::Event;
 
 use super::client;
 use super::producer::{Failure, Flight, Options, Producer, is_topic};
-use crate::figures::Figures;
+use crate::gauges::Figures;
+use crate::lock::lock;
 use crate::sink::escapes::{Clock, Expander, Template};
 use crate::{Delivery, Kind, Settings, Sink, SinkSetup};
 
@@ -107,7 +108,7 @@ struct Sending {
 
 impl Flight for Sending {
     fn landed(&self, index: usize, outcome: Result<(), Failure>) {
-        let (delivery, delivered) = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let (delivery, delivered) = &mut *lock(&self.state);
         match outcome {
             Ok(()) => delivered[index] = true,
             Err(Failure::BatchRejected(_)) if self.each.is_none() && delivered.len() > 1 => {

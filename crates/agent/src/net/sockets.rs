@@ -4,11 +4,12 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use anyhow::Context;
 
 use super::Transport;
+use crate::lock::lock;
 
 struct Port {
     transport: Transport,
@@ -22,7 +23,7 @@ struct Port {
 static PORTS: Mutex<Vec<Port>> = Mutex::new(Vec::new());
 
 fn ports() -> MutexGuard<'static, Vec<Port>> {
-    PORTS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&PORTS)
 }
 
 /// Keep it for as long as the socket is served.

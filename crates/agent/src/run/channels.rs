@@ -8,7 +8,7 @@ use tx::{Channel, SaveError};
 
 use super::Agent;
 use crate::channel::{ChannelPlan, Storage};
-use crate::config::Plan;
+use crate::plan::Plan;
 use crate::watch::{ChannelView, Label};
 
 impl Agent {

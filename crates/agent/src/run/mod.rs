@@ -16,8 +16,8 @@ use tokio::runtime::Handle;
 use self::sinks::LiveSink;
 pub(crate) use self::sources::raise_descriptor_limit;
 use self::sources::{Failure, LiveSource};
-use crate::config::{Limits, Plan};
 use crate::net::sockets;
+use crate::plan::{Limits, Plan};
 use crate::source::Clients;
 use crate::watch::{Board, ChannelView};
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::{Agent, RELOAD_PATIENCE};
 use crate::channel::Storage;
-use crate::config::Plan;
+use crate::plan::Plan;
 use crate::sink::{DeadLetter, Place, Pump, Seat, SinkCounters};
 use crate::watch::{Label, SinkView};
 

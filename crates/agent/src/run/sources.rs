@@ -11,8 +11,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Agent, RELOAD_PATIENCE};
-use crate::config::{Limits, Plan, SourcePlan};
 use crate::net::Budget;
+use crate::plan::{Limits, Plan, SourcePlan};
 use crate::source::{Clients, Outlet};
 use crate::watch::{Label, SourceView};
 use crate::{Intake, Running, Source};

@@ -1,6 +1,6 @@
 //! Stopping in order, within a time that no sink, client or disk can extend.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::task::spawn_blocking;
@@ -8,6 +8,7 @@ use tokio::time::timeout_at;
 use tx::{Channel, SaveError};
 
 use super::{Agent, LiveSource};
+use crate::lock::lock;
 use crate::sink::Pump;
 use crate::watch::ChannelView;
 
@@ -89,7 +90,7 @@ impl Barrier {
     }
 
     fn wait_until(&self, deadline: Instant) {
-        let mut left = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut left = lock(&self.0);
         *left -= 1;
         self.1.notify_all();
         let time = deadline.saturating_duration_since(Instant::now());

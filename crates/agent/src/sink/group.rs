@@ -1,9 +1,10 @@
 //! Sink groups. Every sink keeps a pump of its own, and its seat says when that may take events.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::Duration;
 
+use crate::lock::lock;
 use crate::{Millis, Settings};
 
 /// The first and the longest rest of a failing sink.
@@ -131,7 +132,7 @@ impl Default for Seat {
 
 impl Seat {
     fn members(&self) -> MutexGuard<'_, Vec<Member>> {
-        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.members)
     }
 
     /// Has the waker called whenever another member's state changes.

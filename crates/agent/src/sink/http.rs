@@ -10,7 +10,7 @@ use hyper::{HeaderMap, Method, StatusCode};
 use tx::Event;
 
 use super::{Delivery, Sink, SinkSetup};
-use crate::figures::Figures;
+use crate::gauges::Figures;
 use crate::net::http_client::{Client, Endpoint, Options};
 use crate::net::tls::{self, Switch};
 use crate::text::Throttle;

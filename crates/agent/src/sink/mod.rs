@@ -25,7 +25,7 @@ pub(crate) use group::{Group, Seat};
 pub(crate) use pump::{Place, Pump, SinkCounters};
 
 use crate::Kind;
-use crate::figures::Figures;
+use crate::gauges::Figures;
 
 /// Takes events to their destination. It has a thread of its own, and may block.
 pub trait Sink {

@@ -12,6 +12,7 @@ use anyhow::Context;
 use rustix::fs::{XattrFlags, fremovexattr, fsetxattr, getxattr};
 
 use super::serializer::Tail;
+use crate::durable;
 
 const IN_USE: &str = "user.penstock.in-use";
 
@@ -34,17 +35,8 @@ pub(super) struct OutputFile {
     pub sound: bool,
 }
 
-pub(super) fn sync_directory(dir: &Path) -> io::Result<()> {
-    File::open(if dir.as_os_str().is_empty() { Path::new(".") } else { dir })?.sync_all()
-}
-
-/// Creates a directory so that it survives a power loss.
 pub(super) fn create_directory(dir: &Path) -> anyhow::Result<()> {
-    let missing: Vec<_> =
-        dir.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists()).collect();
-    fs::create_dir_all(dir)
-        .and_then(|()| missing.iter().filter_map(|dir| dir.parent()).try_for_each(sync_directory))
-        .with_context(|| format!("cannot create {}", dir.display()))
+    durable::create_directory(dir).with_context(|| format!("cannot create {}", dir.display()))
 }
 
 impl OutputFile {
@@ -88,10 +80,7 @@ impl OutputFile {
         if self.file.metadata()?.nlink() == 0 {
             return Err(io::Error::new(ErrorKind::NotFound, "the file was deleted while in use"));
         }
-        match self.path.parent() {
-            Some(dir) if self.length == 0 => sync_directory(dir),
-            _ => Ok(()),
-        }
+        if self.length == 0 { durable::sync_name(&self.path) } else { Ok(()) }
     }
 }
 

@@ -8,11 +8,10 @@ use tx::{Batch, Channel, FanOut, FillLimit, PutError, Receipt, Size};
 
 use super::Clients;
 use crate::MAX_EVENT_BYTES;
-use crate::figures::Figures;
+use crate::gauges::{Condition, Counter, Figures};
 use crate::net::{Budget, Held};
 use crate::route::{Leg, Route};
 use crate::text::Throttle;
-use crate::watch::{Condition, Counter};
 
 /// One of a source's channels.
 #[derive(Debug)]

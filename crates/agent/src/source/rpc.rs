@@ -3,7 +3,7 @@
 
 use std::io::ErrorKind;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 
 use super::door::Door;
 use super::{Intake, Refusal, Running, Source};
+use crate::lock::lock;
 use crate::net::rpc::Wire;
 use crate::net::{Held, Pace, close_gently, tls};
 use crate::{Kind, MAX_EVENT_BYTES, Settings};
@@ -79,7 +80,7 @@ struct Shared(Mutex<Layers>);
 
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, Layers> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

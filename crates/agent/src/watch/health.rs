@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::gauges::Trouble;
 use super::status::{Channel, Finding, Health, State};
 use super::{Board, ChannelView, Parts, SinkView};
+use crate::gauges::Trouble;
 use crate::text::{count, span};
 
 /// A channel counts as full while sources wait for room for more than this share of the time.

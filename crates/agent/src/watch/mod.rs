@@ -1,23 +1,24 @@
 //! Seeing an agent: what its parts measure, a diagnosis, and the port that serves both.
 
 mod flume;
-mod gauges;
 mod health;
+mod measure;
 mod page;
 mod port;
 mod prometheus;
 pub(crate) mod status;
 mod trend;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-pub(crate) use gauges::{Condition, Counter, Histogram};
 pub(crate) use port::Monitoring;
-use tx::Channel;
+use tx::{Channel, Stats};
 
 use self::trend::{Level, Trend};
 use crate::Intake;
 use crate::channel::ChannelPlan;
+use crate::gauges::Condition;
+use crate::lock::lock;
 use crate::sink::SinkCounters;
 
 #[derive(Debug)]
@@ -74,6 +75,11 @@ pub(crate) struct Parts {
 }
 
 impl Parts {
+    /// Each channel's, in their order. May read from the disk, for an age.
+    fn stats(&self) -> Vec<Stats> {
+        self.channels.iter().map(|view| view.channel.stats()).collect()
+    }
+
     /// Whether a channel gets dead letters, and no sink takes from it.
     fn is_for_letters(&self, channel: &str) -> bool {
         self.sinks.iter().any(|sink| sink.dead_letter.as_deref() == Some(channel))
@@ -93,10 +99,10 @@ pub(crate) struct Board {
 
 impl Board {
     pub(crate) fn parts(&self) -> Parts {
-        self.parts.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.parts).clone()
     }
 
     pub(crate) fn change(&self, change: impl FnOnce(&mut Parts)) {
-        change(&mut self.parts.lock().unwrap_or_else(PoisonError::into_inner));
+        change(&mut lock(&self.parts));
     }
 }

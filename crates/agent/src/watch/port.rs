@@ -101,7 +101,7 @@ async fn answer(request: Request, board: Arc<Board>) -> Response {
 
 fn draw(uri: &hyper::Uri, board: &Board) -> Response {
     let (parts, ok) = (board.parts(), StatusCode::OK);
-    let status = || Status::of(board, &parts);
+    let status = || Status::of(board, &parts, &parts.stats());
     match uri.path().to_lowercase().as_str() {
         "/" => {
             let page = page::render(&status(), &parts, uri.query() != Some("paused"));

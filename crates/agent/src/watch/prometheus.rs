@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::time::Duration;
 
+use tx::Stats;
+
 use super::status::{State, Status};
-use super::{Board, ChannelView, Counter, Parts, SinkView, SourceView};
-use crate::figures::Figures;
+use super::{Board, ChannelView, Parts, SinkView, SourceView};
+use crate::gauges::{Counter, Figures};
 
 /// Each family's heading and samples, by its name without `penstock_`.
 #[derive(Default)]
@@ -95,7 +97,8 @@ impl Samples<'_> {
 pub(super) fn render(board: &Board, parts: &Parts) -> String {
     let mut families = Families::default();
     let mut own = families.of("agent", &parts.agent);
-    let status = Status::of(board, parts);
+    let stats = parts.stats();
+    let status = Status::of(board, parts, &stats);
     own.labelled(
         "info",
         &format!(",{}", label("version", env!("CARGO_PKG_VERSION"))),
@@ -122,10 +125,11 @@ pub(super) fn render(board: &Board, parts: &Parts) -> String {
             is_failing("source", &view.label.name),
         );
     }
-    for view in &parts.channels {
+    for (view, stats) in parts.channels.iter().zip(&stats) {
         channel(
             families.of("channel", &view.label.name),
             view,
+            stats,
             parts.is_for_letters(&view.label.name),
         );
     }
@@ -166,8 +170,7 @@ fn source(mut own: Samples<'_>, view: &SourceView, is_failing: u8) {
     own.figures(view.intake.figures());
 }
 
-fn channel(mut own: Samples<'_>, view: &ChannelView, is_for_letters: bool) {
-    let stats = view.channel.stats();
+fn channel(mut own: Samples<'_>, view: &ChannelView, stats: &Stats, is_for_letters: bool) {
     let tiers = [
         ("memory", stats.memory_events, stats.memory_bytes),
         ("disk", stats.disk_events, stats.disk_event_bytes),

@@ -1,12 +1,13 @@
 //! The last five minutes of each component, for rates, forecasts and graphs.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use tx::Stats;
 
 use super::Board;
+use crate::lock::lock;
 
 pub(super) const SAMPLE_EVERY: Duration = Duration::from_secs(2);
 pub(super) const SAMPLES: usize = 150;
@@ -22,7 +23,7 @@ impl<T> Default for Trend<T> {
 
 impl<T: Copy> Trend<T> {
     fn lock(&self) -> MutexGuard<'_, VecDeque<(Instant, T)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     fn push(&self, value: T) {

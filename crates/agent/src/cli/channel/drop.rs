@@ -53,7 +53,7 @@ fn plan(args: &Args, inspection: &Inspection) -> anyhow::Result<(u64, Option<(u6
 
 fn create(path: &Path) -> std::io::Result<BufWriter<File>> {
     let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
-    File::open(std::path::absolute(path)?.parent().unwrap_or(path))?.sync_all()?;
+    crate::durable::sync_name(path)?;
     Ok(BufWriter::new(file))
 }
 

@@ -9,7 +9,8 @@ use tx::{FileChannel, FileOptions, Notice, StorageError};
 use crate::Registry;
 use crate::channel::{self, ChannelPlan, adopt, flume};
 use crate::cli::{check, say};
-use crate::config::{Checked, Document, Severity};
+use crate::config::{Document, Severity};
+use crate::plan::Checked;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Target {

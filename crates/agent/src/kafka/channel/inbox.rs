@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tx::{Channel, MemoryChannel, PutError, Receipt};
 
-use crate::figures::Figures;
+use crate::gauges::Figures;
 use crate::kafka::consumer::{Consumer, Options, Position};
 use crate::kafka::group::LAG;
 

@@ -6,7 +6,7 @@ mod outbox;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use tx::parts::Front;
 use tx::{Channel, MemoryChannel, MemoryOptions, Reserving, SaveError, Size, Stats, Taking};
@@ -17,7 +17,8 @@ use super::consumer::{self, Decoding, Topics};
 use super::sink::{ROLLBACKS, SEND_TIME};
 use super::{client, producer};
 use crate::Settings;
-use crate::figures::Figures;
+use crate::gauges::Figures;
+use crate::lock::lock;
 
 #[derive(Clone)]
 pub(crate) struct Options {
@@ -96,7 +97,7 @@ impl KafkaChannel {
     }
 
     fn with_inbox<T>(&self, work: impl FnOnce(&mut Inbox) -> T) -> Option<T> {
-        Some(work(&mut self.inbox.get()?.lock().unwrap_or_else(PoisonError::into_inner)))
+        Some(work(&mut lock(self.inbox.get()?)))
     }
 }
 

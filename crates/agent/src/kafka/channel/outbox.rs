@@ -15,6 +15,7 @@ use wal_core::task::{Scheduler, Signal};
 
 use super::Options;
 use crate::kafka::producer::{Failure, Flight, Producer};
+use crate::lock::lock;
 
 /// A record's bytes beyond its event's, at most.
 const RECORD_OVERHEAD: u64 = 128;
@@ -32,7 +33,7 @@ struct Room {
     state: Mutex<State>,
     limit: Size,
     hub: Weak<Hub>,
-    figures: crate::figures::Figures,
+    figures: crate::gauges::Figures,
 }
 
 struct State {
@@ -47,7 +48,7 @@ struct State {
 
 impl Room {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 }
 

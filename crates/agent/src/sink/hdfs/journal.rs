@@ -9,13 +9,15 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::format::Ending;
-use crate::sink::rolling_file::{create_directory, sync_directory};
+use crate::durable::sync_name;
+use crate::lock::lock;
+use crate::sink::rolling_file::create_directory;
 
 /// A journal is written afresh when it has this many lines, and twice as many as it needs.
 const MIN_LINES_TO_COMPACT: usize = 1000;
@@ -111,7 +113,7 @@ impl Journal {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -152,7 +154,7 @@ impl Journal {
         file.sync_all()?;
         fs::rename(new, &self.path)?;
         (state.file, state.lines) = (Some(file), state.entries.len());
-        Ok(sync_directory(&dir)?)
+        Ok(sync_name(&self.path)?)
     }
 
     /// Not synced: if this is forgotten, the next start looks for the file in vain.

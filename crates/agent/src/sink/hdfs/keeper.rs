@@ -14,7 +14,8 @@ use crossbeam_channel::{RecvTimeoutError, Sender, bounded};
 use super::config::Config;
 use super::journal::{Entry, FinalName, Journal};
 use super::store::{FileSystem, Mended, address};
-use crate::figures::Figures;
+use crate::gauges::Figures;
+use crate::lock::lock;
 use crate::text::{Throttle, printable};
 
 pub(super) const UNFINISHED: &str = "UnfinishedFiles";
@@ -191,7 +192,7 @@ impl Drop for Keeper {
 
 impl Shared {
     fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.queue)
     }
 
     fn report(&self, paths: &[&String], fate: &str) {

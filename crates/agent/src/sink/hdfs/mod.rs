@@ -16,7 +16,7 @@ mod store;
 mod writer;
 
 use super::{SinkSetup, Supply};
-use crate::figures::Figures;
+use crate::gauges::Figures;
 use crate::{Kind, Settings};
 
 pub(super) fn kind() -> Kind<SinkSetup> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -14,7 +14,8 @@ use super::file::{File, Job};
 use super::held::{Held, Watch};
 use super::keeper::{self, Keeper};
 use super::store::{Opened, Store, address};
-use crate::figures::Figures;
+use crate::gauges::Figures;
+use crate::lock::lock;
 use crate::sink::Supply;
 use crate::sink::serializer::Unfit;
 use crate::text::Throttle;
@@ -182,7 +183,7 @@ impl Writer {
             reported_at: now,
             is_down: false,
         });
-        let turns = || turns.lock().unwrap_or_else(PoisonError::into_inner);
+        let turns = || lock(&turns);
         let (store, keeper, held) = (&*self.store, self.keeper.as_ref(), &self.held);
         let call_timeout = self.config.call_timeout;
         let work = || {

@@ -8,7 +8,6 @@ mod spooldir;
 mod taildir;
 
 use std::fs::File;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -31,19 +30,10 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     name.into()
 }
 
-/// Gives a file new content, so that a crash leaves either that or the old.
-fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    let temporary = with_suffix(path, ".tmp");
-    let mut file = File::create(&temporary)?;
-    file.write_all(content).and_then(|()| file.sync_data())?;
-    std::fs::rename(&temporary, path)?;
-    File::open(path.parent().unwrap_or(path))?.sync_all()
-}
-
 /// Keeps a second source from saving its position in the same place.
 fn lock(path: &Path, key: &str) -> anyhow::Result<File> {
     let open = || {
-        std::fs::create_dir_all(path.parent().unwrap_or(path))?;
+        crate::durable::create_directory(path.parent().unwrap_or(path))?;
         File::options().create(true).append(true).open(path)
     };
     let file = open().with_context(|| format!("cannot create {} ({key})", path.display()))?;

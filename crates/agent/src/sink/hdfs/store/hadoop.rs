@@ -3,16 +3,21 @@
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use hdfs_native::file::{FileReader, FileWriter};
 use hdfs_native::{Client, HdfsError};
 
+use super::Opener;
 use super::calls::Calls;
-use super::hadoop_client::Options;
+use super::hadoop_client::{self, Options};
+use super::site::Site;
 use super::{Ending, FileSystem, Mended, NotCreated, Opened, Output, Store};
+use crate::Settings;
+use crate::lock::lock;
 use crate::sink::serializer::{Cluster, MAX_SCHEMA_BYTES};
 
 const COPIED_BYTES: usize = 4 << 20;
@@ -63,6 +68,17 @@ impl std::fmt::Debug for Hadoop {
     }
 }
 
+/// `cluster` is `None` if the path is elsewhere.
+pub(super) fn configure(
+    settings: &mut Settings,
+    cluster: Option<&str>,
+    site: &Site,
+    timeout: Duration,
+) -> Option<Opener> {
+    let options = hadoop_client::configure(settings, cluster, site, timeout)?;
+    Some(Arc::new(move || Hadoop::open(options.clone())))
+}
+
 impl Hadoop {
     pub(super) fn open(options: Options) -> Result<Opened> {
         let hadoop = Arc::new(Self(Mutex::new(Session::new(options, 0)?)));
@@ -70,7 +86,7 @@ impl Hadoop {
     }
 
     fn session(&self) -> Result<Arc<Session>> {
-        let mut session = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut session = lock(&self.0);
         if session.was_late.load(Relaxed) {
             *session = Session::new(session.options.clone(), session.turn + 1)?;
         }

@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use hdfs_native::{Client, ClientBuilder, WriteOptions};
 use tokio::runtime::Handle;
 
-use super::hadoop::Hadoop;
+use super::PATH;
 use super::site::Site;
-use super::{Opener, PATH};
 use crate::net::names::THIS_HOST;
 use crate::text::Throttle;
 use crate::{ByteSize, Settings, Value};
@@ -41,7 +40,7 @@ pub(super) fn configure(
     cluster: Option<&str>,
     site: &Site,
     timeout: Duration,
-) -> Option<Opener> {
+) -> Option<Options> {
     let help = "The Kerberos principal, in which `_HOST` is this host's full name.";
     let principal = settings.key(PRINCIPAL, help).optional("that of the ticket cache");
     let keytab: Option<PathBuf> = settings.key(KEYTAB, "The principal's keytab.").optional("none");
@@ -66,7 +65,7 @@ pub(super) fn configure(
     {
         *address = address.trim_start_matches("hdfs://").into();
     }
-    let options = Options {
+    Some(Options {
         url: url(cluster, &values),
         cluster: cluster.into(),
         timeout,
@@ -74,8 +73,7 @@ pub(super) fn configure(
         values,
         user: user.filter(|user| !user.is_empty()),
         login: principal.zip(keytab),
-    };
-    Some(Arc::new(move || Hadoop::open(options.clone())))
+    })
 }
 
 fn check_login(settings: &mut Settings, keytab: Option<&PathBuf>, site: &Site) {

@@ -12,7 +12,8 @@ use rustix::io::Errno;
 
 use super::{Ending, FileSystem, Mended, NotCreated, Opened, Output, Store};
 use crate::Value;
-use crate::sink::rolling_file::{OutputFile, create_directory, sync_directory};
+use crate::durable::sync_name;
+use crate::sink::rolling_file::{OutputFile, create_directory};
 use crate::sink::serializer::Tail;
 
 struct Local;
@@ -71,7 +72,7 @@ impl FileSystem for Local {
         let size = file.metadata()?.len();
         let length = ending.whole_length(&file, size)?;
         if length == 0 {
-            fs::remove_file(path).and_then(|()| sync_directory(parent(path)))?;
+            fs::remove_file(path).and_then(|()| sync_name(path.as_ref()))?;
             return Ok(Mended::Absent);
         }
         file.set_len(length).and_then(|()| file.sync_all())?;
@@ -89,7 +90,7 @@ impl FileSystem for Local {
             Err(error) if is_absent(&error) => return Ok(true),
             renamed => renamed.with_context(|| format!("cannot rename it to {to}"))?,
         }
-        sync_directory(parent(to))?;
+        sync_name(to.as_ref())?;
         Ok(true)
     }
 }

@@ -184,7 +184,7 @@ impl Destination {
         }
         let on = |wanted| (medium == wanted).then_some(authority);
         let remote = [
-            hadoop_client::configure(settings, on(Medium::Hdfs), &site, call_timeout),
+            hadoop::configure(settings, on(Medium::Hdfs), &site, call_timeout),
             s3::configure(settings, on(Medium::S3), &site, call_timeout),
         ];
         let opener = remote.into_iter().flatten().next().unwrap_or_else(|| Arc::new(local::open));
@@ -239,10 +239,6 @@ macro_rules! lacking {
 }
 
 #[cfg(not(feature = "hdfs"))]
-lacking!(
-    hadoop_client,
-    "hdfs",
-    ["hdfs.kerberosPrincipal", "hdfs.kerberosKeytab", "hdfs.proxyUser"]
-);
+lacking!(hadoop, "hdfs", ["hdfs.kerberosPrincipal", "hdfs.kerberosKeytab", "hdfs.proxyUser"]);
 #[cfg(not(feature = "s3"))]
 lacking!(s3, "s3", ["hdfs.s3."]);

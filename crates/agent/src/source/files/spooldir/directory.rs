@@ -7,9 +7,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::durable::{create_directory, replace};
 use crate::java::Pattern;
 use crate::source::files::identity::{Identity, Version};
-use crate::source::files::{replace, with_suffix};
+use crate::source::files::with_suffix;
 use crate::{Millis, Settings};
 
 const FAILED_SUFFIX: &str = ".FAILED";
@@ -182,7 +183,7 @@ impl Directory {
 
     pub(super) fn mark(&self, file: &Waiting) -> io::Result<()> {
         let marker = self.marker(&file.path);
-        fs::create_dir_all(marker.parent().unwrap_or(&marker))?;
+        create_directory(marker.parent().unwrap_or(&marker))?;
         replace(&marker, &serde_json::to_vec(&file.version)?)
     }
 

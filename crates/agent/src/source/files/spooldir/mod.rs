@@ -2,6 +2,7 @@
 //! `reader` makes events of one, and `tracker` saves the place in it.
 
 mod directory;
+mod input;
 mod reader;
 mod records;
 mod spooler;

@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek};
 use tx::{Batch, BatchBuilder, Size};
 
 use super::directory::Waiting;
+use super::input::Input;
 use super::records::Records;
 use super::tracker::Place;
 use super::{Config, Deserializer};
@@ -13,39 +14,6 @@ use crate::source::files::cutter::{Cutter, Flush, Oddities};
 use crate::{Intake, MAX_EVENT_BYTES};
 
 const READ_BYTES: usize = 256 << 10;
-
-/// A file's content, and how much of it has been consumed.
-pub(super) struct Input {
-    content: Box<dyn BufRead + Send>,
-    pub offset: u64,
-}
-
-impl Read for Input {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.content.read(buffer).inspect(|read| self.offset += *read as u64)
-    }
-}
-
-impl BufRead for Input {
-    fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        self.content.fill_buf()
-    }
-
-    fn consume(&mut self, bytes: usize) {
-        self.offset += bytes as u64;
-        self.content.consume(bytes);
-    }
-}
-
-impl Input {
-    pub(super) fn skip_to(&mut self, offset: u64) -> io::Result<()> {
-        let gap = offset.saturating_sub(self.offset);
-        match io::copy(&mut self.take(gap), &mut io::sink())? == gap {
-            true => Ok(()),
-            false => Err(ErrorKind::UnexpectedEof.into()),
-        }
-    }
-}
 
 enum Content {
     /// `text[start..]` has been read and is not yet in a batch.
@@ -99,7 +67,7 @@ impl Reader {
             )),
             false => Box::new(raw),
         };
-        let mut input = Input { content, offset: 0 };
+        let mut input = Input::new(content);
         let name = file.path.file_name().unwrap_or_default().display().to_string();
         let named =
             [(&config.file_header, file.path.display().to_string()), (&config.name_header, name)];

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use apache_avro::Schema;
 use tx::{Batch, BatchBuilder, Size};
 
-use super::reader::Input;
+use super::input::Input;
 use super::tracker::Place;
 use crate::avro::{Block, Header, Shape};
 

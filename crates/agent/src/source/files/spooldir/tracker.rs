@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::avro::{self, Header};
+use crate::durable::{create_directory, replace, unless_absent};
 use crate::source::files::identity::{Identity, Version};
-use crate::source::files::replace;
 
 const NAME: &str = ".flumespool-main.meta";
 const SCHEMA: &str = r#"{"type":"record","name":"TransferStateFileMeta","namespace":"org.apache.flume.serialization","fields":[{"name":"offset","type":"long"}]}"#;
@@ -63,9 +63,7 @@ pub(super) fn read(directory: &Path) -> io::Result<Option<Tracked>> {
 /// With nothing, removes it.
 pub(super) fn write(directory: &Path, tracked: Option<&Tracked>) -> io::Result<()> {
     let Some(Tracked { file, place, facts }) = tracked else {
-        return std::fs::remove_file(directory.join(NAME)).or_else(|error| {
-            if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) }
-        });
+        return unless_absent(std::fs::remove_file(directory.join(NAME)));
     };
     let (mut bytes, marker) = (avro::MAGIC.to_vec(), fastrand::u128(..).to_le_bytes());
     let (file, facts) = (file.to_string_lossy(), serde_json::to_string(facts)?);
@@ -76,6 +74,6 @@ pub(super) fn write(directory: &Path, tracked: Option<&Tracked>) -> io::Result<(
     avro::push_long(1, &mut bytes);
     avro::push_bytes(&record, &mut bytes);
     bytes.extend(marker);
-    std::fs::create_dir_all(directory)?;
+    create_directory(directory)?;
     replace(&directory.join(NAME), &bytes)
 }

@@ -9,8 +9,9 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::Intake;
+use crate::durable::replace;
 use crate::source::files::identity::{Identity, Mark};
-use crate::source::files::{lock, replace, with_suffix};
+use crate::source::files::{lock, with_suffix};
 
 const VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 30;

@@ -2,7 +2,8 @@
 
 use tx::BatchBuilder;
 
-use super::{Settings, SourcePlan};
+use super::SourcePlan;
+use crate::Settings;
 
 const PROBE: &str = "the source's topic";
 

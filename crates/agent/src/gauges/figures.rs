@@ -1,7 +1,9 @@
 //! Counters and gauges that only some types of component have.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use crate::lock::lock;
 
 /// Figures by their names in `/metrics`. Clones share them. A name that ends in `Count` or
 /// `Timer` only grows; any other is a gauge. Update them once a batch, not once an event.
@@ -10,7 +12,7 @@ pub(crate) struct Figures(Arc<Mutex<BTreeMap<&'static str, u64>>>);
 
 impl Figures {
     fn lock(&self) -> MutexGuard<'_, BTreeMap<&'static str, u64>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub(crate) fn set(&self, name: &'static str, value: u64) {

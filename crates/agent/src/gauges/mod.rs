@@ -1,9 +1,15 @@
 //! What components record about themselves.
 
+mod figures;
+
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
+
+use crate::lock::lock;
+
+pub(crate) use figures::Figures;
 
 const MAX_REASON_CHARS: usize = 500;
 
@@ -40,7 +46,7 @@ impl Histogram {
     }
 
     /// Each bound with the count within it, then the count of all, and their sum.
-    pub(super) fn read(&self) -> (Vec<(Duration, u64)>, u64, Duration) {
+    pub(crate) fn read(&self) -> (Vec<(Duration, u64)>, u64, Duration) {
         let mut total = 0;
         let within = self.counts.each_ref().map(|count| {
             total += count.get();
@@ -56,7 +62,7 @@ impl Histogram {
 pub(crate) struct Condition(Mutex<Option<Trouble>>);
 
 #[derive(Clone, Debug)]
-pub(super) struct Trouble {
+pub(crate) struct Trouble {
     pub since: Instant,
     last: Instant,
     pub reason: String,
@@ -64,7 +70,7 @@ pub(super) struct Trouble {
 
 impl Condition {
     fn lock(&self) -> MutexGuard<'_, Option<Trouble>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// Gives the latest reason. Anyone who can reach the monitoring port sees it.
@@ -86,12 +92,12 @@ impl Condition {
         *self.lock() = None;
     }
 
-    pub(super) fn get(&self) -> Option<Trouble> {
+    pub(crate) fn get(&self) -> Option<Trouble> {
         self.lock().clone()
     }
 
     /// For trouble whose end nobody announces: it is over once it has not recurred for a minute.
-    pub(super) fn recent(&self) -> Option<Trouble> {
+    pub(crate) fn recent(&self) -> Option<Trouble> {
         let mut trouble = self.lock();
         trouble.take_if(|trouble| trouble.last.elapsed() > Duration::from_secs(60));
         trouble.clone()

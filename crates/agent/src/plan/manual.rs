@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use super::settings::{Declared, Usage};
-use super::{Settings, filter, plan};
-use crate::registry::{Kind, Registry};
+use super::keys::{agent_keys, sink_keys, source_keys};
+use crate::config::{Declared, Usage, filter};
+use crate::{Kind, Registry, Settings};
 
 fn declared<T>(read: impl FnOnce(&mut Settings) -> T) -> Vec<Declared> {
-    let mut settings = Settings::new(String::new(), None, BTreeMap::new());
+    let mut settings = Settings::empty();
     read(&mut settings);
     settings.declared
 }
@@ -67,9 +67,9 @@ pub(crate) fn manual(registry: &Registry) -> String {
     let mut page = include_str!("manual.md").to_owned();
     let sections = &mut Sections::new();
     page.push_str("\n## Agent\n\nKeys after `<agent>.`:\n\n");
-    keys(&mut page, &declared(|settings| (plan::agent_keys(settings), filter::names(settings))));
+    keys(&mut page, &declared(|settings| (agent_keys(settings), filter::names(settings))));
     page.push_str("\n## Sources\n\nKeys after `<agent>.sources.<name>.`. Every source has a `type`, and these:\n\n");
-    keys(&mut page, &declared(|settings| plan::source_keys(settings, registry)));
+    keys(&mut page, &declared(|settings| source_keys(settings, registry)));
     kinds(&mut page, &registry.sources, sections);
     page.push_str("\n## Interceptors\n\nKeys after `<agent>.sources.<source>.interceptors.<name>.`. Each has a `type`. An event that one fails on goes on, with the reason in its `interceptor.error` header.\n");
     kinds(&mut page, &registry.interceptors, sections);
@@ -78,7 +78,7 @@ pub(crate) fn manual(registry: &Registry) -> String {
     page.push_str(
         "\n## Sinks\n\nKeys after `<agent>.sinks.<name>.`. Every sink has a `type`, and these:\n\n",
     );
-    keys(&mut page, &declared(plan::sink_keys));
+    keys(&mut page, &declared(sink_keys));
     kinds(&mut page, &registry.sinks, sections);
     page.push_str("\n## Sink groups\n\nKeys after `<agent>.sinkgroups.<name>.`. Sinks outside any group that share a channel work in parallel.\n\n");
     keys(&mut page, &declared(crate::sink::Group::configure));

@@ -1,118 +1,15 @@
 //! Turns one agent's keys into what the runner needs, checking how the parts fit together.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::kinds::configure;
-use super::layout::Layout;
-use super::{ByteSize, Diagnostic, Settings, Stamp};
+use super::keys::{agent_keys, sink_keys, source_keys};
+use super::{Plan, SinkPlan, SourcePlan};
 use crate::channel::{self, ChannelPlan};
+use crate::config::kinds::configure;
+use crate::config::{Diagnostic, Layout, Stamp};
 use crate::net::{Address, Transport};
-use crate::registry::Registry;
-use crate::route::Route;
 use crate::sink::Group;
-use crate::{SinkSetup, Source};
-
-pub(crate) struct Plan {
-    pub name: String,
-    pub limits: Limits,
-    pub channels: Vec<ChannelPlan>,
-    pub sources: Vec<SourcePlan>,
-    pub sinks: Vec<SinkPlan>,
-    pub groups: Vec<Group>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
-    pub shutdown_timeout: Duration,
-    pub connections: usize,
-    pub buffered_bytes: u64,
-    pub client_timeout: Duration,
-}
-
-pub(crate) struct SourcePlan {
-    pub name: String,
-    pub stamp: Stamp,
-    pub source: Arc<dyn Source>,
-    pub route: Arc<Route>,
-    /// Indexes into the plan's channels.
-    pub channels: Vec<usize>,
-    pub topic_header: Option<String>,
-}
-
-pub(crate) struct SinkPlan {
-    pub name: String,
-    pub stamp: Stamp,
-    pub setup: SinkSetup,
-    pub channel: usize,
-    pub dead_letter: Option<usize>,
-}
-
-pub(super) struct AgentKeys {
-    sources: Vec<String>,
-    channels: Vec<String>,
-    sinks: Vec<String>,
-    groups: Vec<String>,
-    limits: Limits,
-}
-
-pub(super) fn agent_keys(settings: &mut Settings) -> AgentKeys {
-    let mut list = |key, what| {
-        let help = format!("The names of the agent's {what}, with spaces between them.");
-        settings.key(key, help).optional::<Vec<String>>("none").unwrap_or_default()
-    };
-    let (sources, channels, sinks) =
-        (list("sources", "sources"), list("channels", "channels"), list("sinks", "sinks"));
-    let groups = list("sinkgroups", "sink groups");
-    let shutdown_timeout: Duration = settings
-        .key("shutdownTimeout", "How long a stop may take, whatever the sinks are doing.")
-        .or("30s");
-    if shutdown_timeout.is_zero() {
-        settings.error(
-            "shutdownTimeout",
-            "leaves no time to save anything",
-            "give it a second or more",
-        );
-    }
-    let connections = settings
-        .key(
-            "maxConnections",
-            "The most client connections, over all sources. Further ones are refused.",
-        )
-        .count(4096);
-    let ByteSize(buffered_bytes) = settings
-        .key("maxBufferedBytes", "The most memory held for all clients' unfinished lines, requests and calls together. A request or call counts twice, for its decoding.")
-        .or("256MiB");
-    if buffered_bytes < 1 << 20 {
-        settings.error("maxBufferedBytes", "is too small", "give it 1MiB or more");
-    }
-    let help = "How long a client may stall, or send under 1 KiB a second, within a handshake, call \
-        or request. An HTTP connection is closed when idle this long; any other, if it has never \
-        sent a byte and `maxConnections` is near.";
-    let client_timeout: Duration = settings.key("clientTimeout", help).or("30s");
-    if client_timeout.is_zero() {
-        settings.error("clientTimeout", "leaves clients no time", "give it a second or more");
-    }
-    let connections = connections.min(1 << 24) as usize;
-    let limits = Limits { shutdown_timeout, connections, buffered_bytes, client_timeout };
-    AgentKeys { sources, channels, sinks, groups, limits }
-}
-
-/// A source's channels, and its way to them.
-pub(super) fn source_keys(settings: &mut Settings, registry: &Registry) -> (Vec<String>, Route) {
-    let help = "The channels that get its events, with spaces between them.";
-    let channels: Vec<String> = settings.key("channels", help).required();
-    let route = Route::configure(settings, &channels, registry);
-    (channels, route)
-}
-
-/// A sink's channel, and its channel for dead letters.
-pub(super) fn sink_keys(settings: &mut Settings) -> (String, Option<String>) {
-    let channel = settings.key("channel", "The one channel that it takes from.").required();
-    let help = "A durable channel for the events that it [rejects](operations.md#rejected-events). \
-        That one needs no source or sink.";
-    (channel, settings.key("deadLetter", help).optional("they stay in its channel"))
-}
+use crate::{Registry, Settings};
 
 struct Wiring<'a> {
     agent: &'a str,
@@ -259,7 +156,7 @@ fn check_group(
 }
 
 /// The plan is whole only if no diagnostic is an error.
-pub(crate) fn plan(
+pub(super) fn plan(
     mut layout: Layout,
     registry: &Registry,
     diagnostics: &mut Vec<Diagnostic>,

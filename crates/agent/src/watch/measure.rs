@@ -1,0 +1,96 @@
+//! Takes a [`Status`] from the parts that run.
+
+use tx::Stats;
+
+use super::status::{Channel, Sink, Source, Status};
+use super::trend::Level;
+use super::{Board, ChannelView, Parts, SinkView, SourceView, health};
+use crate::channel::Storage;
+
+/// Rates are means over this many seconds, and forecasts over the longer time.
+const RATE_SECONDS: u64 = 10;
+const FORECAST_SECONDS: u64 = 60;
+
+impl Status {
+    /// `stats` are those of `parts.channels`.
+    pub(super) fn of(board: &Board, parts: &Parts, stats: &[Stats]) -> Self {
+        let channels: Vec<_> =
+            parts.channels.iter().zip(stats).map(|(view, stats)| channel(view, stats)).collect();
+        Self {
+            agent: parts.agent.clone(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            health: health::diagnose(board, parts, &channels),
+            sources: parts.sources.iter().map(|view| source(view)).collect(),
+            channels,
+            sinks: parts.sinks.iter().map(|view| sink(view)).collect(),
+        }
+    }
+}
+
+fn source(view: &SourceView) -> Source {
+    let (accepted, figures) =
+        (view.intake.counters().events_accepted.get(), view.intake.figures().all());
+    Source {
+        name: view.label.name.clone(),
+        r#type: view.label.kind.clone(),
+        channels: view.channels.clone(),
+        accepted,
+        per_second: view.accepted.rate(RATE_SECONDS, accepted, |count| count),
+        unread_bytes: figures.get("BacklogBytes").copied(),
+        unread_events: figures.get("BacklogEvents").copied(),
+    }
+}
+
+fn channel(view: &ChannelView, stats: &Stats) -> Channel {
+    let now = Level::from(stats);
+    let rate = |figure| view.levels.rate(RATE_SECONDS, now, figure);
+    Channel {
+        name: view.label.name.clone(),
+        r#type: view.label.kind.clone(),
+        depth: stats.depth,
+        capacity: Some(stats.capacity).filter(|&capacity| capacity < u64::MAX),
+        memory_events: stats.memory_events,
+        disk_events: stats.disk_events,
+        bytes: now.bytes,
+        oldest_age_seconds: stats.oldest_age.unwrap_or_default().as_secs_f64(),
+        in_per_second: rate(|level| level.put),
+        out_per_second: rate(|level| level.taken),
+        backpressure: rate(|level| level.backpressure_millis) / 1000.0,
+        full_in_seconds: forecast(view, stats),
+        inflight_takes: stats.inflight_takes,
+        lost: stats.lost,
+    }
+}
+
+/// When it reaches the first of its bounds, if it goes on growing as it does.
+fn forecast(view: &ChannelView, stats: &Stats) -> Option<f64> {
+    let now = Level::from(stats);
+    let byte_limit = match (&view.plan.storage, view.plan.file()) {
+        (Storage::Memory(options), _) => options.byte_capacity,
+        (_, Some(file)) => {
+            let free = view.channel.free_disk_bytes().unwrap_or(u64::MAX);
+            file.max_disk_bytes
+                .min(free.saturating_sub(file.min_free_bytes).saturating_add(stats.disk_bytes))
+        }
+        _ => u64::MAX,
+    };
+    let until = |limit: u64, figure: fn(Level) -> u64| {
+        let growth = view.levels.rate(FORECAST_SECONDS, now, figure);
+        (limit < u64::MAX && growth > 0.0)
+            .then(|| limit.saturating_sub(figure(now)) as f64 / growth)
+    };
+    let by_events = until(stats.capacity, |level| level.memory_events + level.disk_events);
+    by_events.into_iter().chain(until(byte_limit, |level| level.bytes)).reduce(f64::min)
+}
+
+fn sink(view: &SinkView) -> Sink {
+    let delivered = view.counters.delivered.get();
+    Sink {
+        name: view.label.name.clone(),
+        r#type: view.label.kind.clone(),
+        channel: view.channel.clone(),
+        dead_letter: view.dead_letter.clone(),
+        delivered,
+        per_second: view.delivered.rate(RATE_SECONDS, delivered, |count| count),
+    }
+}
