@@ -29,7 +29,9 @@ const LINTS: &[Check] = &[
 /// Each must build alone.
 const FEATURES: &[(&str, &[&str])] = &[
     ("wal-core", &["", "compression", "encryption", "sim"]),
-    ("tx", &["", "compression", "encryption"]),
+    ("queue-index", &[""]),
+    ("tx", &["", "compression", "encryption", "sim"]),
+    ("hybrid", &["", "compression", "encryption", "sim"]),
     ("flume-rpc", &["", "tls"]),
     ("agent", &["", "hdfs", "kafka", "s3"]),
 ];

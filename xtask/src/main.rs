@@ -30,6 +30,7 @@ enum Task {
     /// Runs against real counterparts, such as Flume, which Maven fetches.
     Interop(interop::Arguments),
     /// Installs from this repository as a git URL, and from the packages, and ships a file with each.
+    /// Then builds each crate's example outside the checkout.
     InstallCheck,
     /// Checks layers, licences, the pages and the record of the public API.
     Tidy(tidy::Arguments),

@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use agent::{
-    Delivery, Draft, Intake, Interceptor, Kind, Registry, Running, Sink, SinkSetup, Source, Verdict,
+    Delivery, Draft, Intake, Interceptor, Kind, Registry, Running, Sink, SinkSetup, Source,
+    Verdict, anyhow,
 };
 
 /// Puts `beat` at an interval.
@@ -60,10 +61,10 @@ impl Sink for Print {
 pub(crate) fn registry() -> Registry {
     Registry::default()
         .with_source(Kind::new("heartbeat", "Beats.", |settings| {
-            Box::new(Heartbeat(settings.key("interval", "The time between beats.").or("1s")))
+            Heartbeat(settings.key("interval", "The time between beats.").or("1s"))
         }))
         .with_interceptor(Kind::new("count", "Numbers events.", |settings| {
-            Box::new(Count(AtomicU64::new(settings.key("first", "The first number.").or("0"))))
+            Count(AtomicU64::new(settings.key("first", "The first number.").or("0")))
         }))
         .with_sink(Kind::new("print", "Prints events.", |settings| {
             let header: String = settings.key("header", "The header to print.").required();

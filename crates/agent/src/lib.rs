@@ -5,9 +5,13 @@
 //! - A [`Sink`] gets a [`Delivery`] and says which events are delivered. The agent commits,
 //!   retries and backs off, and replaces a sink that panics or hangs.
 //! - Keys that are read through [`Settings`] are checked by `check` and listed by `manual`.
+//! - A component logs through `tracing`.
+//!
+//! [`main`] is the whole `penstock` command. [`Embedded`] runs an agent inside a program, and so
+//! also tests your components.
 //!
 //! ```no_run
-//! use agent::{Delivery, Kind, Registry, Sink, SinkSetup};
+//! use agent::{Delivery, Kind, Registry, Sink, SinkSetup, anyhow};
 //!
 //! struct Print(String);
 //!
@@ -36,6 +40,7 @@ mod charset;
 mod cli;
 mod config;
 mod durable;
+mod embedded;
 mod gauges;
 mod java;
 #[cfg(feature = "kafka")]
@@ -52,10 +57,12 @@ mod source;
 mod text;
 mod watch;
 
+pub use anyhow;
 pub use cli::main;
 pub use config::{ByteSize, Key, Kind, Millis, Settings, Value};
+pub use embedded::Embedded;
 pub use registry::Registry;
 pub use route::{Draft, Interceptor, Verdict};
 pub use sink::{Delivery, Sink, SinkSetup};
 pub use source::{Accepted, Intake, MAX_EVENT_BYTES, Refusal, Running, Source};
-pub use tx::{Batch, BatchBuilder, Event, Size};
+pub use tx::{self, Batch, BatchBuilder, Event, Size};

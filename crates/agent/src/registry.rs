@@ -18,17 +18,17 @@ impl Default for Registry {
 impl Registry {
     /// Adds a type of source, in place of any with its name.
     #[must_use]
-    pub fn with_source(mut self, kind: Kind<Box<dyn Source>>) -> Self {
+    pub fn with_source(mut self, kind: Kind<impl Source + 'static>) -> Self {
         self.sources.retain(|other| !other.is_named(kind.name));
-        self.sources.push(kind);
+        self.sources.push(kind.map(|source| Box::new(source) as _));
         self
     }
 
     /// Adds a type of interceptor, in place of any with its name.
     #[must_use]
-    pub fn with_interceptor(mut self, kind: Kind<Box<dyn Interceptor>>) -> Self {
+    pub fn with_interceptor(mut self, kind: Kind<impl Interceptor + 'static>) -> Self {
         self.interceptors.retain(|other| !other.is_named(kind.name));
-        self.interceptors.push(kind);
+        self.interceptors.push(kind.map(|interceptor| Box::new(interceptor) as _));
         self
     }
 

@@ -36,6 +36,10 @@ impl Source for Shaky {
 impl Sink for Shaky {
     fn send(&mut self, delivery: Delivery) -> Result<()> {
         static TRIES: AtomicU32 = AtomicU32::new(0);
+        static FORGOTTEN: AtomicU32 = AtomicU32::new(0);
+        if FORGOTTEN.fetch_add(1, SeqCst) < 2 {
+            return Ok(());
+        }
         stumble(&TRIES)?;
         delivery.events().for_each(|event| println!("{}", event.body().escape_ascii()));
         delivery.delivered();
@@ -65,8 +69,11 @@ fn expect(program: &str, configuration: &str, lines: &[&str]) -> Result<String> 
 fn test() -> Result<()> {
     expect("custom", include_str!("../examples/custom.properties"), &["7 beat", "8 beat"])?;
     let log = expect("shaky", SHAKY, &["at last"])?;
-    for part in ["source r: has stopped: the first try fails", "source r: has stopped: it panicked"]
-    {
+    for part in [
+        "source r: has stopped: the first try fails",
+        "source r: has stopped: it panicked",
+        "sink k: it did not deliver its batch, and gave no error",
+    ] {
         ensure!(log.contains(part), "the log lacks `{part}`:\n{log}");
     }
     Ok(())
@@ -77,7 +84,7 @@ fn main() -> Result<ExitCode> {
         Ok("custom") => custom::main(),
         Ok(_) => agent::main(
             &custom::registry()
-                .with_source(Kind::new("shaky", "Stumbles.", |_| Box::new(Shaky)))
+                .with_source(Kind::new("shaky", "Stumbles.", |_| Shaky))
                 .with_sink(Kind::new("shaky", "Stumbles.", |_| SinkSetup::new(|| Ok(Shaky)))),
         ),
         Err(_) => test().map(|()| ExitCode::SUCCESS)?,

@@ -1,96 +1,70 @@
-//! A game server's way to its agents: bounded retries, and failover between hosts.
+//! A game server's way to its agents. The game never waits: a thread sends, with bounded retries
+//! and failover between hosts.
 //!
 //!     cargo run --package flume-rpc --example game_server -- HOST:PORT...
 
+use std::sync::mpsc::sync_channel;
 use std::time::Duration;
 
-use flume_rpc::{Batch, BatchBuilder, Client, ClientError, ClientOptions};
+use flume_rpc::{Batch, BatchBuilder, FailoverClient, FailoverOptions};
 
-const ROUNDS: u32 = 3;
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-struct Shipper {
-    /// The one in use comes first.
-    hosts: Vec<String>,
-    client: Option<Client>,
-}
-
-impl Shipper {
-    /// After an error the batch may have been stored all the same, so a retry can repeat it.
-    fn send(&mut self, batch: &Batch) -> Result<(), ClientError> {
-        let mut outcome = Ok(());
-        for round in 0..ROUNDS {
-            std::thread::sleep(Duration::from_millis(50) * round);
-            for _ in 0..self.hosts.len() {
-                outcome = self.try_once(batch);
-                // A refusal is about the batch, so no other host would take it either.
-                if matches!(outcome, Ok(()) | Err(ClientError::Refused(_))) {
-                    return outcome;
-                }
-                self.client = None;
-                self.hosts.rotate_left(1);
-            }
-        }
-        outcome
-    }
-
-    fn try_once(&mut self, batch: &Batch) -> Result<(), ClientError> {
-        let mut options = ClientOptions::default();
-        (options.connect_timeout, options.request_timeout) =
-            (Duration::from_secs(1), Duration::from_secs(5));
-        let client =
-            self.client.take().map_or_else(|| Client::connect(&self.hosts[0], &options), Ok)?;
-        self.client.insert(client).append(std::slice::from_ref(batch))
-    }
-}
-
-fn purchase() -> Batch {
+fn purchase(player: u32) -> Batch {
     let mut batch = BatchBuilder::default();
-    batch.push([("player", "42")], b"bought a sword");
+    batch.push([("player", player.to_string())], b"bought a sword");
     batch.finish()
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let hosts: Vec<_> = std::env::args().skip(1).collect();
-    if hosts.is_empty() {
-        return Err("name the avro sources to send to, as HOST:PORT".into());
-    }
-    Ok(Shipper { hosts, client: None }.send(&purchase())?)
+fn play(hosts: impl IntoIterator<Item = String>) -> Result<()> {
+    let mut options = FailoverOptions::default();
+    options.max_attempts = Some(6);
+    options.client.connect_timeout = Duration::from_secs(1);
+    options.client.request_timeout = Duration::from_secs(5);
+    let mut client = FailoverClient::new(hosts, &options)?;
+
+    // What waits here is lost in a crash. A `tx::FileChannel` in its place would keep it.
+    let (events, waiting) = sync_channel(10_000);
+    let sender = std::thread::spawn(move || {
+        waiting.iter().try_for_each(|first| {
+            client.append(Vec::from_iter([first].into_iter().chain(waiting.try_iter().take(99))))
+        })
+    });
+    (0..250).try_for_each(|player| events.try_send(purchase(player)))?;
+    drop(events);
+    Ok(sender.join().expect("it does not panic")?)
+}
+
+fn main() -> Result<()> {
+    play(std::env::args().skip(1))
 }
 
 #[test]
-fn it_passes_over_a_full_host_and_gives_up_when_all_are() {
+fn every_purchase_passes_a_full_host() -> Result<()> {
     use std::io::{Read, Write};
 
     use flume_rpc::{Answer, CallDecoder, Limits, Protocol};
 
-    let (stored, calls) = std::sync::mpsc::channel();
-    let host = |answer: Answer| {
-        let (listener, stored) =
-            (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), stored.clone());
-        let address = listener.local_addr().unwrap().to_string();
-        std::thread::spawn(move || {
-            for mut stream in listener.incoming().flatten() {
-                let (mut decoder, mut byte) =
-                    (CallDecoder::new(Protocol::Avro, Limits::default()), [0]);
-                while stream.read_exact(&mut byte).is_ok() {
-                    let Some(call) = decoder.decode(&mut &byte[..]).unwrap() else { continue };
-                    let mut reply = Vec::new();
-                    call.reply.encode(&answer, &mut reply);
-                    stored.send((answer.clone(), call.events.unwrap())).unwrap();
-                    stream.write_all(&reply).unwrap();
-                }
+    let host = |answer: Answer| -> Result<_> {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
+        let address = listener.local_addr()?.to_string();
+        let server = std::thread::spawn(move || {
+            let (mut stream, mut events) = (listener.accept().ok()?.0, 0);
+            let (mut decoder, mut byte) =
+                (CallDecoder::new(Protocol::Avro, Limits::default()), [0]);
+            while stream.read_exact(&mut byte).is_ok() {
+                let Some(call) = decoder.decode(&mut &byte[..]).ok()? else { continue };
+                let mut reply = Vec::new();
+                call.reply.encode(&answer, &mut reply);
+                events += call.events.ok()?.len();
+                stream.write_all(&reply).ok()?;
             }
+            Some(events)
         });
-        address
+        Ok((address, server))
     };
-    let hosts = vec![host(Answer::Failed), host(Answer::Ok)];
-    Shipper { hosts, client: None }.send(&purchase()).unwrap();
-    assert_eq!(
-        calls.try_iter().collect::<Vec<_>>(),
-        [(Answer::Failed, purchase()), (Answer::Ok, purchase())]
-    );
-    let outcome = Shipper { hosts: vec![host(Answer::Failed)], client: None }.send(&purchase());
-    assert!(
-        matches!(outcome, Err(ClientError::Failed)) && calls.try_iter().count() == ROUNDS as usize
-    );
+    let (full, working) = (host(Answer::Failed)?, host(Answer::Ok)?);
+    play([full.0, working.0])?;
+    assert_eq!(working.1.join().ok().flatten(), Some(250));
+    Ok(())
 }

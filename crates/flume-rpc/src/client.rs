@@ -17,7 +17,7 @@ const MAX_UNREAD_REPLIES: usize = 4096;
 pub struct ClientOptions {
     /// Default Avro.
     pub protocol: Protocol,
-    /// The zlib level, if the server has `compression-type = deflate`. Default `None`.
+    /// The zlib level from 0 to 9, if the server has `compression-type = deflate`. Default `None`.
     pub deflate: Option<u32>,
     /// If the server has `ssl = true`. Default `None`.
     #[cfg(feature = "tls")]
@@ -45,6 +45,7 @@ impl Default for ClientOptions {
 /// How a [`Client`] encrypts.
 #[cfg(feature = "tls")]
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct ClientTls {
     /// Whom it trusts, and any certificate of its own.
     pub config: Arc<rustls::ClientConfig>,
@@ -54,12 +55,23 @@ pub struct ClientTls {
     pub nesting: crate::Nesting,
 }
 
-/// Why a call failed. Unless the server answered, it may have stored the events, and the
-/// connection must not be used again.
+#[cfg(feature = "tls")]
+impl ClientTls {
+    /// With the nesting of Flume 1.10 and later.
+    pub fn new(
+        config: Arc<rustls::ClientConfig>,
+        server: rustls::pki_types::ServerName<'static>,
+    ) -> Self {
+        Self { config, server, nesting: crate::Nesting::default() }
+    }
+}
+
+/// Why a call failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ClientError {
-    /// The connection failed, closed or timed out.
+    /// The connection failed, closed or timed out. A server also closes it at a call that is too
+    /// large (for Penstock, 64 MiB), or in another protocol.
     #[error(transparent)]
     Io(#[from] io::Error),
     /// The server does not speak the protocol.
@@ -73,30 +85,47 @@ pub enum ClientError {
     Refused(String),
 }
 
+impl ClientError {
+    /// Whether the server said that it has not stored the events. If not, it may have, and the
+    /// connection takes no more calls.
+    pub fn is_answer(&self) -> bool {
+        matches!(self, Self::Failed | Self::Refused(_))
+    }
+}
+
+pub(crate) fn invalid(problem: String) -> ClientError {
+    io::Error::new(ErrorKind::InvalidInput, problem).into()
+}
+
 /// One connection to an Avro or Thrift source.
 ///
 /// ```no_run
-/// use flume_rpc::{Client, ClientOptions};
+/// use flume_rpc::{Batch, Client, ClientOptions};
 ///
 /// let mut client = Client::connect("127.0.0.1:4141", &ClientOptions::default())?;
-/// client.append(&[["paid 10.00"].into_iter().collect()])?;
+/// client.append(Batch::from_iter(["paid 10.00"]))?;
 /// # Ok::<(), flume_rpc::ClientError>(())
 /// ```
 #[derive(Debug)]
 pub struct Client {
     sender: CallSender,
     receiver: ReplyReceiver,
+    /// A call has gone unanswered, so its answer could come in place of the next.
+    is_broken: bool,
 }
 
 impl Client {
     /// Connects to the first of the addresses that answers.
     ///
     /// # Errors
-    /// If none does, or a TLS handshake fails.
+    /// If none does, a TLS handshake fails, or an option is out of range.
     pub fn connect(
         address: impl ToSocketAddrs,
         options: &ClientOptions,
     ) -> Result<Self, ClientError> {
+        if let Some(level @ 10..) = options.deflate {
+            return Err(invalid(format!("a deflate level of {level} is outside 0 to 9")));
+        }
         let mut stream = Err(io::Error::new(ErrorKind::NotFound, "the name has no address"));
         for address in address.to_socket_addrs()? {
             stream =
@@ -131,19 +160,22 @@ impl Client {
         }
         // A server does not wait long for the end of a handshake.
         sender.write(Vec::new(), start, options.connect_timeout)?;
-        Ok(Self { sender, receiver })
+        Ok(Self { sender, receiver, is_broken: false })
     }
 
-    /// Sends all these events as one transaction, and waits until the server has stored them.
+    /// Sends a batch, or several, as one transaction, and waits until the server has stored it.
     ///
     /// # Errors
     /// If it has not, or it is not known whether it has.
-    pub fn append(&mut self, batches: &[Batch]) -> Result<(), ClientError> {
-        let sent = self.sender.send(batches)?;
-        match self.receiver.receive()? {
-            (serial, outcome) if serial == sent => outcome,
-            _ => Err(unasked()),
+    pub fn append(&mut self, batches: impl AsRef<[Batch]>) -> Result<(), ClientError> {
+        if std::mem::replace(&mut self.is_broken, true) {
+            let problem = "an earlier call went unanswered; connect again";
+            return Err(io::Error::new(ErrorKind::NotConnected, problem).into());
         }
+        let sent = self.sender.send(batches)?;
+        let (serial, outcome) = self.receiver.receive()?;
+        self.is_broken = serial != sent;
+        if self.is_broken { Err(unasked()) } else { outcome }
     }
 
     /// Two halves for two threads, to keep several Avro calls in flight. Split only after one
@@ -206,9 +238,9 @@ impl CallSender {
     ///
     /// # Errors
     /// If the connection fails or stalls.
-    pub fn send(&mut self, batches: &[Batch]) -> Result<u32, ClientError> {
+    pub fn send(&mut self, batches: impl AsRef<[Batch]>) -> Result<u32, ClientError> {
         let mut call = Vec::new();
-        let serial = self.encoder.encode(batches, &mut call);
+        let serial = self.encoder.encode(batches.as_ref(), &mut call);
         self.write(call, Instant::now(), self.timeout)?;
         Ok(serial)
     }

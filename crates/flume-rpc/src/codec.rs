@@ -10,10 +10,11 @@ use crate::{avro, thrift};
 const MAX_REPLY_BYTES: usize = 1 << 20;
 
 /// A wire protocol. Nothing negotiates it: both ends must agree.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Protocol {
     /// Avro RPC with Netty's framing: the Flume SDK's default.
+    #[default]
     Avro,
     /// Framed Thrift in the compact encoding: Flume's default for Thrift.
     ThriftCompact,
@@ -55,6 +56,7 @@ impl Default for Limits {
 pub enum Error {
     /// They are not this protocol.
     #[error("expected {expected} at byte {offset} of a message")]
+    #[non_exhaustive]
     Malformed {
         /// What should have been there.
         expected: &'static str,
@@ -63,6 +65,7 @@ pub enum Error {
     },
     /// They exceed a limit.
     #[error("{what} exceeds the limit of {limit} {unit}")]
+    #[non_exhaustive]
     TooLarge {
         /// What is too large.
         what: &'static str,

@@ -12,7 +12,7 @@ const STEP_BYTES: usize = 64 << 10;
 
 /// Compresses one direction of a connection.
 #[derive(Debug)]
-pub struct Deflater(Mode);
+pub(crate) struct Deflater(Mode);
 
 #[derive(Debug)]
 enum Mode {
@@ -25,7 +25,7 @@ enum Mode {
 
 impl Deflater {
     /// Starts a stream at a level from 0 to 9. Level 0 keeps no state.
-    pub fn new(level: u32) -> Self {
+    pub(crate) fn new(level: u32) -> Self {
         Self(match level {
             0 => Mode::Stored { started: false },
             _ => Mode::Compressed(Box::new(ZlibEncoder::new(
@@ -36,7 +36,7 @@ impl Deflater {
     }
 
     /// The stream's next bytes, flushed so that the peer can read all of `plain` at once.
-    pub fn deflate(&mut self, plain: &[u8]) -> Vec<u8> {
+    pub(crate) fn deflate(&mut self, plain: &[u8]) -> Vec<u8> {
         match &mut self.0 {
             Mode::Compressed(encoder) => {
                 encoder
@@ -63,7 +63,7 @@ impl Deflater {
 
 /// Decompresses one direction of a connection.
 #[derive(Debug, Default)]
-pub struct Inflater(Option<Decompress>);
+pub(crate) struct Inflater(Option<Decompress>);
 
 impl Inflater {
     /// Consumes some of `input`, and gives up to 64 KiB of plain bytes. Call it until it gives
@@ -71,7 +71,7 @@ impl Inflater {
     ///
     /// # Errors
     /// If the stream is not zlib, or goes on after its end.
-    pub fn inflate(&mut self, input: &mut &[u8]) -> Result<Vec<u8>, Error> {
+    pub(crate) fn inflate(&mut self, input: &mut &[u8]) -> Result<Vec<u8>, Error> {
         let stream = self.0.get_or_insert_with(|| Decompress::new(true));
         let mut plain = Vec::with_capacity(STEP_BYTES);
         loop {

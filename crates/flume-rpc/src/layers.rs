@@ -2,10 +2,12 @@
 
 use std::borrow::Cow;
 
-use crate::{Deflater, Error, Inflater};
+use crate::Error;
+use crate::deflate::{Deflater, Inflater};
 
 /// Which layer is inside the other, when a connection has both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Nesting {
     /// As Flume 1.10 and later: even the TLS handshake is deflated, and nothing gets smaller.
     #[default]
@@ -34,7 +36,7 @@ enum Layer {
 }
 
 impl Layers {
-    /// With a level, zlib; otherwise no layer.
+    /// With a level, zlib; otherwise no layer. A level above 9 counts as 9.
     pub fn new(deflate: Option<u32>) -> Self {
         let zlib = deflate.map(|level| Layer::Zlib(Deflater::new(level), Inflater::default()));
         Self { stack: zlib.into_iter().collect(), ..Self::default() }

@@ -1,4 +1,5 @@
-//! Apache Flume's RPC protocols, Avro and Thrift: codecs that do no I/O, and a blocking [`Client`].
+//! Apache Flume's RPC protocols, Avro and Thrift: a blocking [`Client`], a [`FailoverClient`] for
+//! several hosts, and codecs that do no I/O.
 //!
 //! - Events are decoded straight into a [`Batch`], with no allocation for each.
 //! - Input may be split anywhere. Memory grows only with the bytes that arrive, within
@@ -27,6 +28,7 @@ mod client;
 mod codec;
 mod deflate;
 mod events;
+mod failover;
 mod frame;
 mod input;
 mod layers;
@@ -38,8 +40,8 @@ pub use client::{CallSender, Client, ClientError, ClientOptions, ReplyReceiver};
 pub use codec::{
     Answer, Call, CallDecoder, CallEncoder, Error, Limits, Protocol, Reply, ReplyDecoder,
 };
-pub use deflate::{Deflater, Inflater};
+pub use failover::{FailoverClient, FailoverError, FailoverOptions, HostOrder};
 pub use layers::{Layers, Nesting};
 #[cfg(feature = "tls")]
 pub use rustls;
-pub use tx::{Batch, BatchBuilder};
+pub use tx::{Batch, BatchBuilder, Event, Headers, Size};

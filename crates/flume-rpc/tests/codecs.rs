@@ -46,9 +46,11 @@ fn calls(
 }
 
 fn inflate(stream: &[u8], chunk: usize) -> Result<Vec<u8>, Error> {
-    let (mut inflater, mut plain) = (Inflater::default(), Vec::new());
+    let (mut inflater, mut plain) = (Layers::new(Some(0)), Vec::new());
     for mut chunk in stream.chunks(chunk) {
-        while let Some(step) = Some(inflater.inflate(&mut chunk)?).filter(|step| !step.is_empty()) {
+        while let Some(step) =
+            Some(inflater.open(&mut chunk)?.into_owned()).filter(|step| !step.is_empty())
+        {
             assert!(step.len() <= 64 << 10);
             plain.extend(step);
         }
@@ -154,11 +156,11 @@ fn limits_are_exact(#[values(Avro, ThriftCompact, ThriftBinary)] protocol: Proto
 
 #[rstest]
 fn deflated_streams_come_back_in_bounded_steps(#[values(0, 1, 9)] level: u32) {
-    let (mut deflater, large) = (Deflater::new(level), vec![7; 1 << 20]);
-    let first = deflater.deflate(b"first");
+    let (mut deflater, large) = (Layers::new(Some(level)), vec![7; 1 << 20]);
+    let first = deflater.seal(b"first".into());
     assert_eq!(inflate(&first, 1).unwrap(), b"first");
     assert!(
-        inflate(&[first, deflater.deflate(&large)].concat(), 1000).unwrap()
+        inflate(&[first, deflater.seal(large.clone())].concat(), 1000).unwrap()
             == [b"first", &large[..]].concat()
     );
     assert_eq!(inflate(&hex(PING), 9), Err(Error::NotDeflated));

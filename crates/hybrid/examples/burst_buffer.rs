@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
+use hybrid::tx::{Channel, Size};
 use hybrid::{Ack, HybridChannel, HybridOptions};
-use tx::{Channel, Size};
 
 const EVENTS: u32 = 100_000;
 

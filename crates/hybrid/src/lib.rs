@@ -9,10 +9,14 @@
 //!   closing. It can be taken meanwhile.
 //! - Reserving claims disk room too, so whatever is accepted can be spilled.
 //!
+//! [`put`](tx::Channel::put) waits for the acknowledgement, and so by default costs a sync. To stay
+//! in memory, either set [`Ack::Memory`], under which a crash can lose a second of puts, or keep
+//! the receipt and learn later that the batch is safe:
+//!
 //! ```
 //! use std::time::Duration;
+//! use hybrid::tx::{Batch, Channel, Size};
 //! use hybrid::{HybridChannel, HybridOptions};
-//! use tx::{Batch, Channel, Size};
 //!
 //! # let dir = tempfile::tempdir()?;
 //! let mut options = HybridOptions::new(dir.path());
@@ -36,6 +40,7 @@ mod state;
 mod store;
 
 pub use options::{Ack, Drain, HybridOptions};
+pub use tx;
 use tx::StorageError;
 use tx::parts::{DiskTier, Front, Hub};
 use wal_core::task::Mutex;

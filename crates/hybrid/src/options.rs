@@ -52,7 +52,8 @@ pub struct HybridOptions {
 }
 
 impl HybridOptions {
-    /// The defaults, for a channel kept in one directory.
+    /// The defaults, for a channel kept in one directory. A new one claims two segments, 128 MiB, even
+    /// if it never spills.
     pub fn new(directory: impl AsRef<Path>) -> Self {
         Self {
             file: FileOptions::new(directory),

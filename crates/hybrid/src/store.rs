@@ -156,7 +156,7 @@ impl Store for HybridStore {
             acknowledged,
             safe,
         };
-        let first = state.memory.put(id, batch, scheduler.unix_millis(), spill);
+        let first = state.memory.put(batch, scheduler.unix_millis(), spill);
         if passing {
             state.want_all();
         }

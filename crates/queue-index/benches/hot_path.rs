@@ -15,7 +15,7 @@ fn put_and_take(criterion: &mut Criterion) {
     criterion.bench_function("put_and_take", |bencher| {
         bencher.iter(|| {
             let put = index.reserve(100, deadline).expect("there is room");
-            index.commit_put(put, run(next, 100));
+            index.commit_put(put, run(next, 100)).expect("the put is in order");
             next += 100;
             let (lease, runs) = index.lease(100, deadline).expect("events wait");
             let finished: u64 = runs.iter().map(|run| index.finish(run.numbers())).sum();

@@ -3,11 +3,13 @@
 //!     cargo run --package queue-index --example object_queue
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use queue_index::{Index, Run};
+use queue_index::{Checkpoint, CheckpointFile, Environment, Index, Run};
 
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const CAPACITY: u64 = 1000;
 const LEASE: Duration = Duration::from_secs(30);
 
 /// Each object's jobs, by the number of its first.
@@ -17,30 +19,27 @@ fn run_of(first: u64, jobs: &[String]) -> Run {
     Run { file: first, offset: 0, first, count: jobs.len() as u64 }
 }
 
-/// An index is rebuilt from the objects and from the ranges that were saved as done.
-fn restore(objects: &Objects, done: &[Range<u64>]) -> Index {
-    let mut index = Index::new(1000);
-    objects.iter().for_each(|(&first, jobs)| index.add(run_of(first, jobs)));
-    for range in done {
-        index.finish(range.clone());
-    }
-    index
-}
-
 fn read<'a>(objects: &'a Objects, runs: &[Run]) -> Vec<&'a str> {
     let jobs =
         |run: &Run| &objects[&run.file][(run.first - run.file) as usize..][..run.count as usize];
     runs.iter().flat_map(jobs).map(String::as_str).collect()
 }
 
-fn main() -> Result<(), &'static str> {
-    let (mut objects, mut index, now) = (Objects::new(), Index::new(1000), Instant::now());
-    for first in [0, 3, 6] {
+fn open(dir: &std::path::Path, objects: &Objects) -> Result<(Index, CheckpointFile)> {
+    let (file, stored) = CheckpointFile::open(&Environment::default(), &dir.join("progress"))?;
+    let done = stored.checkpoint.map(|checkpoint| checkpoint.done).unwrap_or_default();
+    let runs = objects.iter().map(|(&first, jobs)| run_of(first, jobs));
+    Ok((Index::restore(CAPACITY, done, runs), file))
+}
+
+fn main() -> Result<()> {
+    let (dir, mut objects, now) = (tempfile::tempdir()?, Objects::new(), Instant::now());
+    let (mut index, progress) = open(dir.path(), &objects)?;
+    for _ in 0..3 {
         let put = index.reserve(3, now + LEASE).ok_or("the queue is full")?;
-        let jobs = objects
-            .entry(first)
-            .or_insert((first..first + 3).map(|n| format!("job {n}")).collect());
-        index.commit_put(put, run_of(first, jobs));
+        let first = index.next_number();
+        objects.insert(first, (first..first + 3).map(|n| format!("job {n}")).collect());
+        index.commit_put(put, run_of(first, &objects[&first]))?;
     }
 
     // One worker takes two jobs and hangs. Another finishes the next four.
@@ -53,18 +52,19 @@ fn main() -> Result<(), &'static str> {
     index.end_lease(lease);
     assert_eq!(index.expire(now + LEASE).leases.len(), 1);
 
-    // The middle object can go, though an older one is still needed. Save the done ranges first.
-    let done: Vec<_> = index.done().iter().collect();
+    // Once the progress is saved, the middle object can go, though an older one is still needed.
+    progress.sync(|| Checkpoint::of(&index))?;
     objects.retain(|&file, _| index.references(file) > 0);
     assert_eq!(objects.len(), 2);
+    drop(progress);
 
-    let (_, runs) = restore(&objects, &done).lease(10, now + LEASE).ok_or("nothing waits")?;
+    let (_, runs) = open(dir.path(), &objects)?.0.lease(10, now + LEASE).ok_or("nothing waits")?;
     assert_eq!(read(&objects, &runs), ["job 0", "job 1", "job 6", "job 7", "job 8"]);
     println!("after a restart, these wait: {:?}", read(&objects, &runs));
     Ok(())
 }
 
 #[test]
-fn it_runs() -> Result<(), &'static str> {
+fn it_runs() -> Result<()> {
     main()
 }

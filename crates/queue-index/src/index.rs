@@ -22,17 +22,33 @@ pub enum State {
     /// A taker has it.
     Leased(LeaseId),
     /// It is [kept from takers](Index::hold).
+    #[doc(hidden)]
     Held,
 }
 
 /// What [`Index::expire`] ended.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Expired {
     /// Reservations whose room has been freed.
     pub puts: Vec<PutId>,
     /// Leases whose events are ready again.
     pub leases: Vec<LeaseId>,
+}
+
+/// Why a put was not committed. Nothing was changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PutError {
+    /// Its reservation has expired, or ended otherwise.
+    #[error("the reservation has ended")]
+    Expired,
+    /// It has more events than this, which it reserved.
+    #[error("the put exceeds its reservation of {0} events")]
+    TooLarge(u64),
+    /// Its first number is below this, the [next one](Index::next_number).
+    #[error("event numbers below {0} have been used")]
+    NumberUsed(u64),
 }
 
 /// How many events are in each state.
@@ -46,8 +62,9 @@ pub struct Counts {
     /// With a taker.
     pub leased: u64,
     /// Kept from takers.
+    #[doc(hidden)]
     pub held: u64,
-    /// The runs that describe the last three: the index's own size.
+    /// The runs that describe the committed ones: the index's own size.
     pub runs: usize,
 }
 
@@ -65,7 +82,7 @@ enum Timed {
 }
 
 /// A queue's bookkeeping. It has no clock, no lock and no access to the events.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Index {
     capacity: u64,
     last_id: u64,
@@ -87,10 +104,45 @@ pub struct Index {
     live_files: Ranges,
 }
 
+impl Default for Index {
+    /// An empty index with no bound.
+    fn default() -> Self {
+        Self::new(u64::MAX)
+    }
+}
+
 impl Index {
     /// An empty index with room for this many events.
     pub fn new(capacity: u64) -> Self {
-        Self { capacity, ..Self::default() }
+        Self {
+            capacity,
+            last_id: 0,
+            puts: BTreeMap::new(),
+            putting: 0,
+            leases: BTreeMap::new(),
+            deadlines: BTreeMap::new(),
+            by_deadline: BTreeSet::new(),
+            ready: Runs::default(),
+            leased: Runs::default(),
+            held: Runs::default(),
+            done: Ranges::default(),
+            end: 0,
+            references: BTreeMap::new(),
+            live_files: Ranges::default(),
+        }
+    }
+
+    /// An index of what is stored, but for what was saved as [`done`](Self::done). All of that is kept,
+    /// even above the capacity.
+    ///
+    /// # Panics
+    /// If the runs overlap.
+    pub fn restore(capacity: u64, done: Ranges, stored: impl IntoIterator<Item = Run>) -> Self {
+        let mut runs = Vec::from_iter(stored);
+        runs.sort_by_key(|run| (run.first, run.count));
+        let mut index = Self { done, ..Self::new(capacity) };
+        runs.into_iter().for_each(|run| index.add(run));
+        index
     }
 
     /// Claims room for a put until the deadline, if there is room.
@@ -119,13 +171,26 @@ impl Index {
         self.puts.remove(&id).inspect(|count| self.putting -= count).is_some()
     }
 
-    /// Ends a put, and [adds](Self::add) its events in place of its room.
+    /// Ends a put, and makes its events ready in place of its room. Numbers that are passed over count
+    /// as done, so puts must be committed in the order of their numbers.
     ///
-    /// # Panics
-    /// As [`add`](Self::add).
-    pub fn commit_put(&mut self, id: PutId, run: Run) {
-        self.cancel_put(id);
-        self.add(run);
+    /// # Errors
+    /// If its events would exceed the capacity, or never be leased.
+    pub fn commit_put(&mut self, id: PutId, run: Run) -> Result<(), PutError> {
+        match *self.puts.get(&id).ok_or(PutError::Expired)? {
+            reserved if run.count > reserved => Err(PutError::TooLarge(reserved)),
+            _ if run.first < self.next_number() => Err(PutError::NumberUsed(self.next_number())),
+            _ => {
+                self.cancel_put(id);
+                self.add(run);
+                Ok(())
+            }
+        }
+    }
+
+    /// The lowest number that a new event may have.
+    pub fn next_number(&self) -> u64 {
+        self.done.iter().next_back().map_or(self.end, |last| last.end.max(self.end))
     }
 
     /// Makes stored events ready, except those already [finished](Self::finish). It ignores the
@@ -134,6 +199,7 @@ impl Index {
     ///
     /// # Panics
     /// If the run does not come after all earlier ones.
+    #[doc(hidden)]
     pub fn add(&mut self, run: Run) {
         assert!(run.first >= self.end, "run {run:?} is added after event {}", self.end);
         self.done.insert(self.end..run.first);
@@ -163,6 +229,7 @@ impl Index {
     }
 
     /// Leases the ready events in a range, with or without a deadline.
+    #[doc(hidden)]
     pub fn lease_range(
         &mut self,
         numbers: Range<u64>,
@@ -220,6 +287,7 @@ impl Index {
 
     /// Keeps the ready events in a range from takers, because they are served from elsewhere.
     /// They still pin their files.
+    #[doc(hidden)]
     pub fn hold(&mut self, numbers: Range<u64>) {
         for run in self.ready.remove(numbers, |()| true) {
             self.held.insert(run, ());
@@ -227,6 +295,7 @@ impl Index {
     }
 
     /// Makes the held events in a range ready again.
+    #[doc(hidden)]
     pub fn unhold(&mut self, numbers: Range<u64>) {
         for run in self.held.remove(numbers, |()| true) {
             self.ready.insert(run, ());

@@ -49,6 +49,11 @@ impl Ranges {
         missing
     }
 
+    /// Whether the set has no number.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Whether any number in the range is in the set.
     pub fn overlaps(&self, range: Range<u64>) -> bool {
         !range.is_empty()

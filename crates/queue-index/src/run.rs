@@ -28,7 +28,7 @@ impl Run {
 }
 
 /// Runs that do not overlap, each with an owner. Neighbours with one file and owner are merged.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Runs<O> {
     by_first: BTreeMap<u64, (Run, O)>,
     events: u64,

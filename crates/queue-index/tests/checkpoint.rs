@@ -22,7 +22,7 @@ fn known() -> Known {
 fn checkpoint(version: u64) -> Checkpoint {
     let mut index = Index::new(0);
     (0..200).for_each(|n| assert_eq!(index.finish(n << 20..(n << 20) + version + 1), 0));
-    let mut checkpoint = Checkpoint::of(&index, known());
+    let mut checkpoint = Checkpoint::of_log(&index, known());
     checkpoint.lost = version;
     checkpoint
 }
@@ -98,7 +98,7 @@ fn an_overflowing_slot_forgets_its_smallest_ranges_and_no_live_file() {
         let first = (file + 1) << 50;
         index.add(Run { file: first, offset: 0, first, count: (1 << 50) - (1 << 40) - file - 1 });
     }
-    let checkpoint = Checkpoint::of(&index, known());
+    let checkpoint = Checkpoint::of_log(&index, known());
     assert!(checkpoint.forgetful);
     let smallest_kept = checkpoint.done.iter().map(|range| range.end - range.start).min().unwrap();
     for range in index.done().iter() {

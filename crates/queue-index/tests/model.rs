@@ -107,7 +107,13 @@ fn apply(index: &mut Index, model: &mut Model, now: &mut Instant, step: Step) ->
             model.file += u64::from(roll);
             let run = Run { file: model.file, offset: model.next, first: model.next + skip, count };
             model.next = run.numbers().end;
-            index.commit_put(id, run);
+            // Numbers that were finished ahead of their time are for recovery alone.
+            let is_used = model.done.range(run.first..).next().is_some();
+            assert_eq!(index.commit_put(id, run).is_err(), is_used);
+            if is_used {
+                index.cancel_put(id);
+                index.add(run);
+            }
             let fresh = run.numbers().filter(|number| !model.done.contains(number));
             model.events.extend(fresh.map(|number| (number, (run.file, State::Ready))));
         }
@@ -218,4 +224,20 @@ fn a_hundred_thousand_puts_into_ten_files_are_ten_runs() {
         index.add(Run { file: number / 10_000, offset: number, first: number, count: 1 });
     }
     assert_eq!((index.counts().runs, index.counts().depth()), (10, 100_000));
+}
+
+#[test]
+fn a_put_that_would_vanish_or_overfill_is_refused_and_changes_nothing() {
+    use queue_index::PutError::{Expired, NumberUsed, TooLarge};
+
+    let run = |first, count| Run { file: 1, offset: 0, first, count };
+    let mut index = Index::restore(4, [0..2, 2..5].into_iter().collect(), []);
+    let [early, late] = [(); 2].map(|()| index.reserve(2, Instant::now()).unwrap());
+    assert_eq!(index.commit_put(early, run(4, 2)), Err(NumberUsed(5)));
+    assert_eq!(index.commit_put(early, run(5, 3)), Err(TooLarge(2)));
+    assert_eq!(index.commit_put(late, run(7, 2)), Ok(()));
+    assert_eq!(index.commit_put(late, run(9, 2)), Err(Expired));
+    assert_eq!(index.commit_put(early, run(5, 2)), Err(NumberUsed(9)));
+    assert_eq!(index.commit_put(early, run(9, 2)), Ok(()));
+    assert_eq!((index.counts().ready, index.counts().putting), (4, 0));
 }

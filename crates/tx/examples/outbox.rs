@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use tx::{Batch, BatchBuilder, Channel, FileChannel, FileOptions, PutError, Size};
+use tx::{Batch, BatchBuilder, Channel, FileChannel, FileOptions, Size};
 
 const WAIT_FOR_ROOM: Duration = Duration::from_secs(3);
 
@@ -14,17 +14,12 @@ fn message(order: u32) -> Batch {
     batch.finish()
 }
 
-async fn put_from_a_task(outbox: &dyn Channel, batch: Batch) -> Result<(), PutError> {
-    let mut reserving = outbox.reserve_async(batch.size());
-    let permit = tokio::time::timeout(WAIT_FOR_ROOM, &mut reserving).await;
-    permit.unwrap_or_else(|_| Err(reserving.give_up()))?.put(batch)?.acknowledged_async().await
-}
-
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let dir = tempfile::tempdir()?;
     let mut options = FileOptions::new(dir.path());
     options.segment_bytes = 1 << 20;
+    options.on_notice(|notice| eprintln!("outbox: {notice}"));
 
     // Each put returns once it is synced. Those that overlap share a sync.
     let outbox = FileChannel::open(&options)?;
@@ -34,7 +29,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             [0, 1, 2].map(|order| scope.spawn(move || outbox.put(message(order), WAIT_FOR_ROOM)));
         threads.into_iter().try_for_each(|thread| thread.join().expect("no thread panics"))
     })?;
-    tokio::try_join!(put_from_a_task(&outbox, message(3)), put_from_a_task(&outbox, message(4)))?;
+    let put = |order| outbox.put_async(message(order)).until(tokio::time::sleep(WAIT_FOR_ROOM));
+    tokio::try_join!(put(3), put(4))?;
     // A take that is dropped, as after a failed delivery, goes back.
     drop(outbox.take(Size::events(2), Duration::ZERO)?);
     outbox.close()?;

@@ -19,9 +19,10 @@ pub struct Size {
 
 impl Size {
     /// The bytes that an event without headers takes beyond its body.
+    #[doc(hidden)]
     pub const EVENT_OVERHEAD: u64 = 5;
 
-    /// A limit on events alone.
+    /// A limit on events alone, for a take.
     pub const fn events(events: usize) -> Self {
         Self { events, bytes: u64::MAX }
     }
@@ -105,6 +106,13 @@ impl Batch {
     }
 }
 
+/// So that a call that takes several batches takes one too.
+impl AsRef<[Self]> for Batch {
+    fn as_ref(&self) -> &[Self] {
+        std::slice::from_ref(self)
+    }
+}
+
 impl fmt::Debug for Batch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Batch({} events in {} bytes)", self.0.len(), self.0.bytes())
@@ -120,7 +128,7 @@ impl<B: AsRef<[u8]>> FromIterator<B> for Batch {
 }
 
 /// Encodes events straight into a [`Batch`]'s buffer. Adding an event of 4 GiB or more panics.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct BatchBuilder(RecordsBuilder);
 
 impl BatchBuilder {
@@ -153,6 +161,11 @@ impl BatchBuilder {
     /// Adds a copy of all of a batch.
     pub fn push_batch(&mut self, batch: &Batch) {
         self.0.extend_from(&batch.0);
+    }
+
+    /// Whether there are no events yet.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// The size so far.

@@ -2,22 +2,24 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use crate::{
-    Batch, FillLimit, Latencies, PutError, Reserving, SaveError, Size, Take, TakeError, Taking,
+    Batch, FillLimit, Latencies, PutError, Putting, Reserving, SaveError, Size, Take, TakeError,
+    Taking,
 };
 
 /// A bounded, transactional queue of events, for any number of putters and takers.
 ///
-/// Waiters are served first come, first served. Each blocking call has an awaitable twin that
-/// needs no particular runtime; drop it to give up.
+/// Waiters are served first come, first served. Puts and takes have awaitable twins that need no
+/// particular runtime. Opening, [`stats`](Self::stats), [`save`](Self::save) and [`close`](Self::close)
+/// block.
+///
+/// Only these crates can make a channel's handles, so an implementation of your own can only wrap
+/// another. Methods that are added later will have defaults.
 pub trait Channel: Debug + Send + Sync {
     /// Joins the line for room for a batch of this size.
     fn reserve_async(&self, size: Size) -> Reserving;
 
-    /// The awaitable [`reserve_within`](Self::reserve_within). The default suits a channel that
-    /// has no bounds.
-    fn reserve_within_async(&self, size: Size, _limit: FillLimit) -> Reserving {
-        self.reserve_async(size)
-    }
+    /// The awaitable [`reserve_within`](Self::reserve_within).
+    fn reserve_within_async(&self, size: Size, limit: FillLimit) -> Reserving;
 
     /// Joins the line for events. The take has at least one event, and is otherwise within
     /// `limits` and [`max_batch`](Self::max_batch). A backlog on disk is read by the thread
@@ -32,9 +34,7 @@ pub trait Channel: Debug + Send + Sync {
 
     /// The free space of the data directory that has the most, as the file system gives it now.
     /// `None` if the channel has no disk, or no directory answers.
-    fn free_disk_bytes(&self) -> Option<u64> {
-        None
-    }
+    fn free_disk_bytes(&self) -> Option<u64>;
 
     /// Writes and syncs whatever has been put so far. Puts and takes go on.
     ///
@@ -43,18 +43,19 @@ pub trait Channel: Debug + Send + Sync {
     fn save(&self) -> Result<(), SaveError>;
 
     /// Saves, fails all waiters, and lets go of files and threads. Takes that are still open
-    /// will be repeated. Dropping the channel does the same and ignores the outcome.
+    /// will be repeated, so let takers finish first. Dropping the channel does the same and ignores the
+    /// outcome.
     ///
     /// # Errors
-    /// If events are lost, or the checkpoint could not be synced.
+    /// If events in memory could not be saved, or the checkpoint could not be synced.
     fn close(&self) -> Result<(), SaveError>;
 
-    /// Waits up to `keep_alive` for room for a batch of this size.
+    /// Waits up to `timeout` for room for a batch of this [size](Batch::size).
     ///
     /// # Errors
     /// [`PutError::Full`] after the wait; [`PutError::TooLarge`] at once.
-    fn reserve(&self, size: Size, keep_alive: Duration) -> Result<crate::Permit, PutError> {
-        self.reserve_async(size).wait(keep_alive)
+    fn reserve(&self, size: Size, timeout: Duration) -> Result<crate::Permit, PutError> {
+        self.reserve_async(size).wait(timeout)
     }
 
     /// As [`reserve`](Self::reserve), but waits until the batch would leave the channel within
@@ -68,17 +69,22 @@ pub trait Channel: Debug + Send + Sync {
         &self,
         size: Size,
         limit: FillLimit,
-        keep_alive: Duration,
+        timeout: Duration,
     ) -> Result<crate::Permit, PutError> {
-        self.reserve_within_async(size, limit).wait(keep_alive)
+        self.reserve_within_async(size, limit).wait(timeout)
     }
 
     /// Reserves, puts, and waits until the batch is [acknowledged](crate::Receipt::acknowledged).
     ///
     /// # Errors
     /// Those of each step.
-    fn put(&self, batch: Batch, keep_alive: Duration) -> Result<(), PutError> {
-        self.reserve(batch.size(), keep_alive)?.put(batch)?.acknowledged()
+    fn put(&self, batch: Batch, timeout: Duration) -> Result<(), PutError> {
+        self.reserve(batch.size(), timeout)?.put(batch)?.acknowledged()
+    }
+
+    /// The awaitable [`put`](Self::put).
+    fn put_async(&self, batch: Batch) -> Putting {
+        Putting { reserving: self.reserve_async(batch.size()), batch }
     }
 
     /// Takes the oldest waiting events. The take is empty if none come within `timeout`.

@@ -1,8 +1,6 @@
 //! Putting into several channels at once.
 
-use std::future::poll_fn;
-use std::pin::{Pin, pin};
-use std::task::Poll;
+use std::pin::pin;
 use std::time::Duration;
 
 use crate::{Batch, Channel, FillLimit, Permit, PutError, Receipt, Reserving};
@@ -71,15 +69,15 @@ impl<'a> FanOut<'a> {
         self.limit = Some(limit);
     }
 
-    /// Waits up to `keep_alive` in all for room, then puts.
+    /// Waits up to `timeout` in all for room, then puts.
     ///
     /// # Errors
     /// If a required channel refuses. All room is given back.
-    pub fn put(mut self, keep_alive: Duration) -> Result<Receipts, FanOutError> {
+    pub fn put(mut self, timeout: Duration) -> Result<Receipts, FanOutError> {
         let (mut permits, mut deadline) = (Vec::new(), None);
         for leg in self.ordered()? {
             let reserving = leg.reserve();
-            let deadline = *deadline.get_or_insert(reserving.channel.scheduler().after(keep_alive));
+            let deadline = *deadline.get_or_insert(reserving.channel.scheduler().after(timeout));
             permits.push(reserving.wait_until(deadline).map_err(leg.blame())?);
         }
         self.finish(permits)
@@ -96,13 +94,7 @@ impl<'a> FanOut<'a> {
         let mut give_up = pin!(give_up);
         let mut permits = Vec::new();
         for leg in self.ordered()? {
-            let mut reserving = leg.reserve();
-            let outcome = poll_fn(|context| match Pin::new(&mut reserving).poll(context) {
-                Poll::Ready(outcome) => Poll::Ready(Some(outcome)),
-                Poll::Pending => give_up.as_mut().poll(context).map(|()| None),
-            });
-            let outcome = outcome.await.unwrap_or_else(|| Err(reserving.give_up()));
-            permits.push(outcome.map_err(leg.blame())?);
+            permits.push(leg.reserve().until(give_up.as_mut()).await.map_err(leg.blame())?);
         }
         self.finish(permits)
     }

@@ -12,6 +12,7 @@ impl FillLimit {
     }
 
     /// Whether `used` is within this share of `bound`.
+    #[doc(hidden)]
     pub fn allows(self, used: u64, bound: u64) -> bool {
         u128::from(used) * 100 <= u128::from(bound) * u128::from(self.0)
     }

@@ -15,6 +15,7 @@
 //! # let dir = tempfile::tempdir()?;
 //! let mut options = FileOptions::new(dir.path());
 //! options.segment_bytes = 1 << 20;
+//! options.on_notice(|notice| eprintln!("{notice}")); // Losses and repairs.
 //! let channel = FileChannel::open(&options)?;
 //!
 //! let mut batch = BatchBuilder::default();
@@ -30,6 +31,19 @@
 //!
 //! [`Channel::put`] is three steps that can be taken apart, to keep several batches in flight:
 //! [`reserve`](Channel::reserve), [`Permit::put`] and [`Receipt::acknowledged`].
+//!
+//! From a task, with any runtime:
+//!
+//! ```
+//! # use tx::*;
+//! # async fn relay(channel: &dyn Channel, batch: Batch) -> Result<(), Box<dyn std::error::Error>> {
+//! let give_up = tokio::time::sleep(std::time::Duration::from_secs(3));
+//! channel.put_async(batch).until(give_up).await?;
+//! channel.take_async(Size::events(100)).await?.commit_async().await?;
+//! # Ok(()) }
+//! ```
+//!
+//! An event can come more than once, and has no identity but the headers that you give it.
 
 mod batch;
 mod channel;
@@ -54,8 +68,8 @@ pub use file::tools;
 pub use file::{FileChannel, FileOptions, Loss, LossCause, Notice};
 pub use fill::FillLimit;
 pub use memory::{MemoryChannel, MemoryOptions};
-pub use put::{Permit, Receipt, Reserving};
+pub use put::{Permit, Putting, Receipt, Reserving};
 pub use take::{Take, Taking};
 pub use wal_core::{
-    Compression, Durability, Environment, Error as StorageError, Keys, Latencies, Shortage,
+    self, Compression, Durability, Environment, Error as StorageError, Keys, Latencies, Shortage,
 };

@@ -138,7 +138,7 @@ impl Store for MemoryStore {
         }
         state.bytes += batch.size().bytes;
         state.counters.put += batch.len() as u64;
-        state.tier.put(id, batch, unix_millis, safe.clone());
+        state.tier.put(batch, unix_millis, safe.clone());
         Ok(Receipt::new(&self.scheduler, None, safe))
     }
 

@@ -1,7 +1,8 @@
 //! The steps of a put: waiting for room, holding it, and learning the outcome.
 
 use std::fmt;
-use std::pin::Pin;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -20,12 +21,12 @@ pub struct Reserving {
 }
 
 impl Reserving {
-    /// Blocks for up to `keep_alive`.
+    /// Blocks for up to `timeout`.
     ///
     /// # Errors
     /// As [`Channel::reserve`](crate::Channel::reserve).
-    pub fn wait(self, keep_alive: Duration) -> Result<Permit, PutError> {
-        let deadline = self.channel.scheduler().after(keep_alive);
+    pub fn wait(self, timeout: Duration) -> Result<Permit, PutError> {
+        let deadline = self.channel.scheduler().after(timeout);
         self.wait_until(deadline)
     }
 
@@ -34,8 +35,21 @@ impl Reserving {
         outcome.unwrap_or_else(|| Err(self.give_up()))
     }
 
+    /// Waits until `give_up` resolves, such as a timer of your runtime.
+    ///
+    /// # Errors
+    /// As [`Channel::reserve`](crate::Channel::reserve).
+    pub async fn until(mut self, give_up: impl Future<Output = ()>) -> Result<Permit, PutError> {
+        let mut give_up = pin!(give_up);
+        let outcome = poll_fn(|context| match Pin::new(&mut self).poll(context) {
+            Poll::Ready(outcome) => Poll::Ready(Some(outcome)),
+            Poll::Pending => give_up.as_mut().poll(context).map(|()| None),
+        });
+        outcome.await.unwrap_or_else(|| Err(self.give_up()))
+    }
+
     /// Leaves the line, and gives the [`PutError::Full`] that says what it was waiting for.
-    pub fn give_up(self) -> PutError {
+    fn give_up(self) -> PutError {
         PutError::Full(self.channel.last_bound())
     }
 }
@@ -45,6 +59,34 @@ impl Future for Reserving {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         Pin::new(&mut self.turn).poll(context)
+    }
+}
+
+/// A whole put that waits for room. Await it, or give that wait [a limit](Self::until).
+#[derive(Debug)]
+#[must_use = "nothing is put until it is awaited"]
+pub struct Putting {
+    pub(crate) reserving: Reserving,
+    pub(crate) batch: Batch,
+}
+
+impl Putting {
+    /// Waits for room until `give_up` resolves, and then for the acknowledgement. Unlike a time-out
+    /// around the whole put, this tells whether the batch was stored.
+    ///
+    /// # Errors
+    /// As [`Channel::put`](crate::Channel::put).
+    pub async fn until(self, give_up: impl Future<Output = ()>) -> Result<(), PutError> {
+        self.reserving.until(give_up).await?.put(self.batch)?.acknowledged_async().await
+    }
+}
+
+impl IntoFuture for Putting {
+    type Output = Result<(), PutError>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.until(std::future::pending()))
     }
 }
 
@@ -85,6 +127,7 @@ impl Drop for Permit {
 
 /// The outcome of a put. The batch goes its way whether or not anyone waits.
 #[derive(Clone)]
+#[must_use = "a batch is not safe until its receipt says so"]
 pub struct Receipt {
     scheduler: Scheduler,
     /// `None` if the batch was acknowledged on being accepted.
@@ -105,7 +148,6 @@ impl Receipt {
 
     /// Has `urge` told, with `number`, whenever someone starts to wait.
     #[doc(hidden)]
-    #[must_use]
     pub fn urging(self, urge: Arc<dyn Urge>, number: u64) -> Self {
         Self { urge: Some((urge, number)), ..self }
     }

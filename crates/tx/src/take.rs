@@ -84,7 +84,7 @@ impl Take {
     /// acknowledgement sync interval repeats them.
     ///
     /// # Errors
-    /// If that cannot be recorded. The events are done all the same.
+    /// If that cannot be recorded, so that the next opening may repeat them.
     pub fn commit(self) -> Result<(), CommitError> {
         let all = 0..self.len();
         self.commit_only([all])
@@ -118,7 +118,8 @@ impl Take {
         self.commit_only_async([all])
     }
 
-    /// Returns the events to the channel, as dropping the take does.
+    /// Returns the events to the channel, as dropping the take does. They can be taken again at once,
+    /// so back off after a failure.
     pub fn rollback(self) {}
 
     fn settle(self, delivered: impl IntoIterator<Item = Range<usize>>) -> Settled {

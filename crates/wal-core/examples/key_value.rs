@@ -5,9 +5,12 @@
 use std::collections::BTreeMap;
 
 use wal_core::sim::Simulation;
-use wal_core::{Entry, Log, Options};
+use wal_core::{Error, Log, Options};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// The record that starts a copy of the whole store.
+const SNAPSHOT: &str = "snapshot";
 
 struct Store {
     log: Log,
@@ -16,32 +19,34 @@ struct Store {
 
 impl Store {
     fn open(options: &Options) -> Result<Self> {
-        let (log, mut values) = (Log::recover(options, None)?.resume()?, BTreeMap::new());
-        for segment in log.segments() {
-            for entry in log.read(&segment, segment.start())? {
-                let Entry::Frame(frame) = entry? else { return Err("the log is damaged".into()) };
-                for record in &frame.records {
-                    let (key, value) =
-                        str::from_utf8(record)?.split_once('=').ok_or("a bad record")?;
-                    values.insert(key.to_owned(), value.to_owned());
+        let log = Log::recover(options, None)?.resume()?;
+        let (mut values, mut loss) = (BTreeMap::new(), None);
+        for frame in log.replay(0) {
+            if let Err(Error::Damaged(_) | Error::Missing(_)) = frame {
+                loss = frame.err();
+                continue;
+            }
+            for record in &frame?.records {
+                match str::from_utf8(record)?.split_once('=') {
+                    Some((key, value)) => drop(values.insert(key.to_owned(), value.to_owned())),
+                    // What was lost before a snapshot does not matter.
+                    None => (values, loss) = (BTreeMap::new(), None),
                 }
             }
         }
-        Ok(Self { log, values })
+        loss.map_or(Ok(Self { log, values }), |loss| Err(loss.into()))
     }
 
     /// Sets all of the pairs or none, and returns once that is durable.
     fn set(&mut self, pairs: &[(&str, String)]) -> Result<()> {
-        self.log
-            .append(pairs.iter().map(|(key, value)| format!("{key}={value}")).collect())?
-            .wait()?;
+        let records = pairs.iter().map(|(key, value)| format!("{key}={value}"));
+        self.log.append(records.collect())?.wait()?;
         self.values.extend(pairs.iter().map(|(key, value)| (key.to_string(), value.clone())));
-        // Once everything is written afresh, the older segments can be reused.
+
         let sealed = self.log.sealed();
         if !sealed.is_empty() {
-            self.log
-                .append(self.values.iter().map(|(key, value)| format!("{key}={value}")).collect())?
-                .wait()?;
+            let all = self.values.iter().map(|(key, value)| format!("{key}={value}"));
+            self.log.append([SNAPSHOT.to_owned()].into_iter().chain(all).collect())?.wait()?;
             sealed.into_iter().for_each(|file| assert!(self.log.release(file)));
         }
         Ok(())

@@ -2,12 +2,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::{Damage, Gap};
+
 /// Why a log operation failed. It is `Clone` because one failed sync answers many waiters.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A file-system call failed.
     #[error("cannot {action} {}: {error}", path.display())]
+    #[non_exhaustive]
     Io {
         /// What was attempted, such as `sync`.
         action: &'static str,
@@ -18,12 +21,14 @@ pub enum Error {
     },
     /// Another log, in this process or another, holds the path.
     #[error("{} is in use by another channel or process", path.display())]
+    #[non_exhaustive]
     Locked {
         /// The locked file or directory.
         path: PathBuf,
     },
     /// A file does not belong here. Nothing was changed.
     #[error("{} {reason}; nothing was changed", path.display())]
+    #[non_exhaustive]
     Refused {
         /// The file.
         path: PathBuf,
@@ -32,6 +37,7 @@ pub enum Error {
     },
     /// A frame is encrypted with a key that is not among the [`Keys`](crate::Keys). It is intact.
     #[error("{} is encrypted, from byte {offset}, with a key that was not given (its ID is {key:016x}); nothing is lost", path.display())]
+    #[non_exhaustive]
     KeyMissing {
         /// The segment.
         path: PathBuf,
@@ -40,12 +46,19 @@ pub enum Error {
         /// A digest of the key, which does not reveal it.
         key: u64,
     },
+    /// A [`Replay`](crate::Replay) has passed over records that cannot be read.
+    #[error("records {:?} are damaged, in bytes {:?} of {}", .0.records, .0.bytes, .0.path.display())]
+    Damaged(Box<Damage>),
+    /// A [`Replay`](crate::Replay) has passed over records whose segments are gone.
+    #[error("records {:?} are missing, with their segments", .0.records)]
+    Missing(Gap),
     /// A directory that held part of the log is absent, empty or no longer listed.
     #[error(
         "the log was kept in {expected} data director(ies) but {found} hold its files now{}; \
          mount or list the missing one again",
         empty.iter().map(|dir| format!(" (none in {})", dir.display())).collect::<String>()
     )]
+    #[non_exhaustive]
     DirectoryMissing {
         /// How many directories the log last used.
         expected: u32,
@@ -56,6 +69,7 @@ pub enum Error {
     },
     /// The transaction could never fit in one segment.
     #[error("a transaction of {bytes} bytes exceeds the {limit} bytes that a segment holds")]
+    #[non_exhaustive]
     TooLarge {
         /// Its size on disk.
         bytes: u64,
@@ -82,6 +96,7 @@ pub enum Shortage {
     Growing,
     /// Another segment would pass [`Options::max_bytes`](crate::Options::max_bytes).
     #[error("the log's files are at their limit of {limit} bytes")]
+    #[non_exhaustive]
     ByteLimit {
         /// The limit.
         limit: u64,
@@ -89,6 +104,7 @@ pub enum Shortage {
     /// Another segment would leave less than
     /// [`Options::min_free_bytes`](crate::Options::min_free_bytes).
     #[error("{} has {free} bytes free, and another segment needs {needed}", path.display())]
+    #[non_exhaustive]
     DiskFull {
         /// The directory with the most room.
         path: PathBuf,
@@ -107,6 +123,11 @@ impl Error {
     #[doc(hidden)]
     pub fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |error| Self::Io { action, path: path.to_owned(), error: Arc::new(error) }
+    }
+
+    #[doc(hidden)]
+    pub fn refused(path: impl Into<PathBuf>, reason: String) -> Self {
+        Self::Refused { path: path.into(), reason }
     }
 
     /// The kind of the underlying I/O error, if there is one.

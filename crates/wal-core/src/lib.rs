@@ -6,28 +6,25 @@
 //! - Space is claimed a segment ahead, so a full disk refuses an append before accepting it.
 //!   Released segments are reused in place: an existing log opens and runs with no free space.
 //! - Recovery cuts off a torn tail, and reports [`Damage`] without giving up what follows it.
+//!   Damage costs whole [`Frame`]s, so it can take part of a transaction of over 256 KiB.
 //! - Record numbers and file IDs only rise.
 //!
 //! ```
-//! use wal_core::{Entry, Log, Options};
+//! use wal_core::{Log, Options, Records};
 //!
 //! # let dir = tempfile::tempdir()?;
 //! let mut options = Options::new(dir.path());
 //! options.segment_bytes = 1 << 20;
 //!
 //! let log = Log::recover(&options, None)?.resume()?;
-//! log.append(["set a 1", "set b 2"].into_iter().collect())?.wait()?;
+//! log.append(Records::from_iter(["set a 1", "set b 2"]))?.wait()?;
 //! drop(log);
 //!
 //! let log = Log::recover(&options, None)?.resume()?;
 //! let mut replayed = Vec::new();
-//! for segment in log.segments() {
-//!     for entry in log.read(&segment, segment.start())? {
-//!         match entry? {
-//!             Entry::Frame(frame) => replayed.extend(frame.records.iter().map(<[u8]>::to_vec)),
-//!             Entry::Damage(damage) => eprintln!("lost records {:?}", damage.records),
-//!         }
-//!     }
+//! for frame in log.replay(0) {
+//!     // Damaged or missing records are an error here, after which one may also go on.
+//!     replayed.extend(frame?.records.iter().map(<[u8]>::to_vec));
 //! }
 //! assert_eq!(replayed, [b"set a 1", b"set b 2"]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
@@ -58,7 +55,7 @@ pub use latency::Latencies;
 pub use log::{Change, Committed, Completion, Observer};
 pub use log::{Commit, Log, Reservation, Usage};
 pub use options::{Durability, Environment, Options};
-pub use read::{Cursor, Damage, Entry, Frame};
+pub use read::{Cursor, Damage, Entry, Frame, Replay};
 pub use records::{Iter, Records, RecordsBuilder};
 pub use recover::{Gap, Known, Recovery, Survey, TornTail};
 pub use segment::{LogId, Position, Segment};

@@ -30,17 +30,18 @@ impl Default for Environment {
 }
 
 /// When commits are synced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Durability {
     /// A commit resolves once it is synced: it survives power loss.
+    #[default]
     EveryCommit,
     /// A commit resolves once it is written, and is synced within this time. It survives a
     /// killed process; power loss can take it until then.
     Interval(Duration),
 }
 
-/// How a log is laid out and bounded. Any of these may change between two openings.
+/// How a log is laid out and bounded. All but `content_tag` may change between two openings.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
@@ -70,7 +71,7 @@ impl Options {
     /// The largest allowed [`segment_bytes`](Self::segment_bytes).
     pub const MAX_SEGMENT_BYTES: u64 = 2 << 30;
 
-    /// The defaults, for a log in one directory.
+    /// The defaults, for a log in one directory. A new log claims two segments, 128 MiB.
     pub fn new(directory: impl Into<PathBuf>) -> Self {
         Self {
             directories: vec![directory.into()],

@@ -146,7 +146,7 @@ impl<'a> Iterator for Iter<'a> {
 impl ExactSizeIterator for Iter<'_> {}
 
 /// Builds [`Records`] in place.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct RecordsBuilder {
     encoded: Vec<u8>,
     count: usize,

@@ -27,7 +27,7 @@ fn drain(dir: &Path, batches: impl Iterator<Item = Batch>, sink: &str) -> Result
         Client::connect(node.agent()?.address("source s")?, &ClientOptions::default())?;
     for batch in batches {
         events += batch.len() as u64;
-        client.append(&[batch])?;
+        client.append(batch)?;
     }
     drop(client);
     node.stop()?;

@@ -1,5 +1,6 @@
 //! `cargo xtask dist`: a Debian package, and a tarball with a static binary.
 
+mod adopt;
 pub(crate) mod trial;
 
 use std::fs;

@@ -61,7 +61,8 @@ pub(super) fn tarball(tarball: &Path) -> Result<()> {
     ship_built_in(&program, dir.path())
 }
 
-/// Installs what is committed, as `cargo install --git` does for a user. Then tries both packages.
+/// Installs what is committed, as `cargo install --git` does for a user. Then tries both packages,
+/// and each crate.
 pub(crate) fn install() -> Result<()> {
     let (dir, url) = (tempfile::tempdir()?, format!("file://{}", workspace().display()));
     let mut cargo = cargo();
@@ -76,6 +77,8 @@ pub(crate) fn install() -> Result<()> {
     output(Command::new("dpkg").arg("--extract").arg(super::package()?).arg(unpacked.path()))?;
     ship_built_in(&unpacked.path().join("usr/bin/penstock"), unpacked.path())?;
     println!("the git URL, the tarball and the package each shipped a file");
+    super::adopt::every_crate(&url)?;
+    println!("each crate built its example outside the checkout");
     Ok(())
 }
 

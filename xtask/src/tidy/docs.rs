@@ -1,13 +1,14 @@
-//! The pages' links lead somewhere, and their commands are ones that the binary takes.
+//! The pages' links lead somewhere, and their commands and settings are ones that the binary takes.
 
 use std::fs;
-use std::path::PathBuf;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use regex::Regex;
 
-use crate::agent::{binary, workspace};
+use crate::agent::{binary, scratch, workspace};
 use crate::java::output;
 
 fn pages() -> Result<Vec<(PathBuf, String)>> {
@@ -51,29 +52,114 @@ pub(super) fn check_links() -> Result<()> {
     Ok(())
 }
 
-/// Each verb must exist, and each flag be in its help.
-pub(super) fn check_commands() -> Result<()> {
-    let command =
-        Regex::new(r"(?m)(?:^    |`)(penstock|cargo xtask) ((?:channel )?[a-z][a-z-]*)([^`#\n]*)")?;
-    for (page, text) in pages()? {
-        for (whole, [program, verb, rest]) in
-            command.captures_iter(&text).map(|found| found.extract())
-        {
-            let program =
-                if program == "penstock" { binary()?.to_owned() } else { std::env::current_exe()? };
-            let place = || format!("{}: {whole}", page.display());
-            let help = output(Command::new(program).args(verb.split(' ')).arg("--help"))
-                .with_context(place)?;
-            for flag in
-                rest.split([' ', '[', ']']).filter(|word| word.len() > 1 && word.starts_with('-'))
-            {
-                ensure!(
-                    help.split([' ', ',', '\n']).any(|own| own == flag),
-                    "{}: it has no {flag}",
-                    place()
-                );
-            }
+/// A page's code: its indented lines, and what is between backquotes.
+fn code(text: &str) -> impl Iterator<Item = &str> {
+    let indented = text.lines().filter(|line| line.starts_with("    "));
+    let quoted = text.lines().flat_map(|line| line.split('`').skip(1).step_by(2));
+    indented.map(|line| line.split('#').next().unwrap_or(line).trim()).chain(quoted)
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split([' ', ',', '[', ']', '\n']).filter(|word| !word.is_empty())
+}
+
+fn help(program: &Path, verbs: &[&str]) -> Result<String> {
+    output(Command::new(program).args(verbs).arg("--help"))
+}
+
+/// Its leading words must be verbs or their values, and its flags be in their help.
+fn check_call(program: &Path, arguments: &str) -> Result<()> {
+    let is_verb = |word: &&str| {
+        word.starts_with(|c: char| c.is_ascii_lowercase()) && !word.contains(['.', '/'])
+    };
+    let verbs: Vec<_> = arguments.split(' ').take_while(is_verb).collect();
+    let help = help(program, &verbs)?;
+    for flag in words(arguments).filter(|word| word.len() > 1 && word.starts_with('-')) {
+        ensure!(words(&help).any(|own| own == flag), "it has no {flag}");
+    }
+    Ok(())
+}
+
+/// The packages and examples that it names must exist.
+fn check_cargo(arguments: &str) -> Result<()> {
+    let (own, passed) = arguments.split_once(" -- ").unwrap_or((arguments, ""));
+    let own: Vec<_> = own.split(' ').collect();
+    let after = |flag| own.iter().skip_while(|word| **word != flag).nth(1).copied();
+    let package = after("--package")
+        .or(after("add").filter(|_| own.contains(&"--git")))
+        .filter(|name| *name != "CRATE");
+    let dir = workspace().join("crates").join(package.unwrap_or("agent"));
+    ensure!(dir.is_dir(), "there is no such crate");
+    match after("--example") {
+        Some(name) => {
+            ensure!(dir.join(format!("examples/{name}.rs")).is_file(), "there is no such example")
         }
+        None if own[0] == "run" => check_call(binary()?, passed)?,
+        None => {}
+    }
+    Ok(())
+}
+
+pub(super) fn check_commands() -> Result<()> {
+    let (penstock, xtask) = (binary()?, std::env::current_exe()?);
+    let channel_verbs = help(penstock, &["channel"])?;
+    let is_channel_verb = |verb: &str| channel_verbs.contains(&format!("\n  {verb} "));
+    let man_page = output(Command::new(penstock).arg("man"))?.replace(r"\-", "-");
+    let others = help(&xtask, &["faults"])? + " --no-default-features";
+    let is_known = |flag: &str| {
+        man_page.contains(&format!("{flag}\\")) || words(&others).any(|own| own == flag)
+    };
+    for (page, text) in pages()? {
+        for code in code(&text) {
+            let check = || match code.split_once(' ').unwrap_or((code, "")) {
+                ("penstock", rest) => check_call(penstock, rest),
+                ("cargo", rest) => match rest.strip_prefix("xtask") {
+                    Some(rest) => check_call(&xtask, rest.trim()),
+                    None => check_cargo(rest),
+                },
+                (verb, rest) if is_channel_verb(verb) && rest.contains("--") => {
+                    check_call(penstock, &format!("channel {code}"))
+                }
+                (first, _) if first.trim_start_matches('[').starts_with("--") => {
+                    let unknown =
+                        words(code).find(|word| word.starts_with("--") && !is_known(word));
+                    unknown.map_or(Ok(()), |flag| Err(anyhow!("no command has {flag}")))
+                }
+                _ => Ok(()),
+            };
+            check().with_context(|| format!("{}: `{code}`", page.display()))?;
+        }
+    }
+    Ok(())
+}
+
+/// What a page's lines of configuration are added to.
+const AGENT: &str = "a1.channels = c1\na1.channels.c1.type = file\n\
+    a1.channels.c1.checkpointDir = checkpoint\na1.channels.c1.dataDirs = data\n";
+
+/// A page's lines for agent `a1` must pass a strict check, and a `key = value` in its text must
+/// name a key of the manual.
+pub(super) fn check_settings() -> Result<()> {
+    let manual = output(Command::new(binary()?).arg("manual"))?;
+    let setting = Regex::new(r"^([\w.-]+) = ")?;
+    let dir = scratch()?;
+    fs::write(dir.path().join("k1.key"), "0f".repeat(32))?;
+    fs::set_permissions(dir.path().join("k1.key"), fs::Permissions::from_mode(0o600))?;
+    for (page, text) in pages()? {
+        for key in code(&text).filter_map(|code| Some(setting.captures(code)?.get(1)?.as_str())) {
+            // Kafka's own settings are passed on, and so are not listed.
+            let is_elsewhere = key.starts_with("a1.") || key.starts_with("ssl.") || key == "type";
+            let is_listed =
+                ['`', '.'].iter().any(|before| manual.contains(&format!("{before}{key}`")));
+            ensure!(is_elsewhere || is_listed, "{}: there is no key `{key}`", page.display());
+        }
+        let lines = text.lines().map(str::trim).filter(|line| line.starts_with("a1."));
+        let own: String = lines.map(|line| line.replace("/etc/penstock/", "") + "\n").collect();
+        let sinks = if own.contains("a1.sinks.") { "a1.sinks = k1\n" } else { "" };
+        fs::write(dir.path().join("page.conf"), [AGENT, sinks, &own].concat())?;
+        let check = ["check", "--strict", "-f", "page.conf"];
+        output(Command::new(binary()?).args(check).current_dir(&dir))
+            .with_context(|| page.display().to_string())?;
     }
     Ok(())
 }

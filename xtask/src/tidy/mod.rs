@@ -17,5 +17,6 @@ pub(crate) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     packages::check_licences()?;
     docs::check_links()?;
     docs::check_commands()?;
+    docs::check_settings()?;
     api::check(arguments.record)
 }

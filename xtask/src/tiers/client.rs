@@ -66,7 +66,7 @@ impl Producer {
         Self::start(oracle, load, move |bodies| {
             let connect = || Client::connect(("127.0.0.1", port), &ClientOptions::default());
             let Ok(mut client) = kept.take().map_or_else(connect, Ok) else { return Ok(None) };
-            let answer = match client.append(&[bodies.iter().collect()]) {
+            let answer = match client.append(flume_rpc::Batch::from_iter(bodies.iter())) {
                 Ok(()) => true,
                 Err(ClientError::Failed) => false,
                 Err(_) => return Ok(None),

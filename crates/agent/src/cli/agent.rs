@@ -15,7 +15,6 @@ use crate::run::Agent;
 use crate::watch::Monitoring;
 use crate::{Registry, log};
 
-const MAX_NETWORK_THREADS: usize = 8;
 /// A changed file is used once it has stayed the same this long, so that half of one is not.
 const SETTLE: Duration = Duration::from_millis(500);
 
@@ -107,11 +106,7 @@ pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode, Failure>
         return Ok(ExitCode::SUCCESS);
     }
     let (name, is_built_in) = (plan.name.clone(), loader.origins.is_empty());
-    let threads =
-        std::thread::available_parallelism().map_or(1, usize::from).min(MAX_NETWORK_THREADS);
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
-    let runtime = runtime.context("cannot start the runtime")?;
+    let runtime = crate::run::runtime()?;
     let serve = || -> Result<bool> {
         let _entered = runtime.enter();
         // Until the handlers are in place a signal kills the process, which recovery allows.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
+use flume_rpc::FailoverClient;
 use tx::BatchBuilder;
 
 use super::hosts::Hosts;
@@ -53,7 +54,10 @@ pub(super) fn run(args: &Args) -> Result<ExitCode, Failure> {
         return Ok(ExitCode::SUCCESS);
     }
 
-    let mut sender = Sender { hosts, headers: headers.pairs, sent: 0 };
+    let client =
+        FailoverClient::new(hosts.addresses, &hosts.options).map_err(anyhow::Error::from)?;
+    let mut sender =
+        Sender { client, batch_size: hosts.batch_size, headers: headers.pairs, sent: 0 };
     let outcome = match (&args.filename, &args.dirname) {
         (Some(file), _) => sender.send_file(file),
         (_, Some(dir)) => sender.send_directory(dir),
@@ -65,7 +69,8 @@ pub(super) fn run(args: &Args) -> Result<ExitCode, Failure> {
 }
 
 struct Sender {
-    hosts: Hosts,
+    client: FailoverClient,
+    batch_size: usize,
     headers: Vec<(String, String)>,
     sent: u64,
 }
@@ -116,9 +121,9 @@ impl Sender {
                 line.clear();
             }
             let size = batch.size();
-            let is_full = size.events >= self.hosts.batch_size || size.bytes >= BATCH_BYTES;
+            let is_full = size.events >= self.batch_size || size.bytes >= BATCH_BYTES;
             if size.events > 0 && (is_full || too_long || input.buffer().is_empty()) {
-                self.hosts.append(std::mem::take(&mut batch).finish())?;
+                self.client.append(std::mem::take(&mut batch).finish())?;
                 self.sent += size.events as u64;
             }
             match (too_long, at_end) {

@@ -1,38 +1,18 @@
 //! The hosts of `avro-client`, with the keys of Flume's SDK for failover and load balancing.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use flume_rpc::{Batch, Client, ClientError, ClientOptions, Protocol};
+use flume_rpc::{FailoverOptions, HostOrder, Protocol};
 
 use crate::net::rpc::{self, Wire};
 use crate::{Millis, Settings};
 
 /// How long a server may go on answering that its channel is full.
 const FULL_PATIENCE: Duration = Duration::from_secs(60);
-const FULL_PAUSE: Duration = Duration::from_millis(200);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Order {
-    Sticky,
-    RoundRobin,
-    Random,
-}
-
-struct Host {
-    address: (String, u16),
-    options: ClientOptions,
-    client: Option<Client>,
-    failures: u32,
-    rests_until: Instant,
-}
 
 pub(super) struct Hosts {
-    hosts: Vec<Host>,
-    order: Order,
-    current: usize,
-    attempts: usize,
-    max_rest: Duration,
+    pub addresses: Vec<String>,
+    pub options: FailoverOptions,
     pub batch_size: usize,
 }
 
@@ -72,7 +52,7 @@ impl Hosts {
         }
         let order = settings
             .key("host-selector", "")
-            .one_of(&[("round_robin", Order::RoundRobin), ("random", Order::Random)]);
+            .one_of(&[("round_robin", HostOrder::RoundRobin), ("random", HostOrder::Random)]);
         let attempts = settings.key("max-attempts", "").count(addresses.len().max(1) as u64);
         let backs_off: bool = settings.key("backoff", "").or("false");
         let Millis(max_rest) = settings.key("maxBackoff", "").or("30000");
@@ -81,76 +61,20 @@ impl Hosts {
                 settings.note(key, "it applies only to `default_loadbalance`");
             }
         }
-        let options = rpc::client_options(
+        let mut options = FailoverOptions::default();
+        options.client = rpc::client_options(
             settings,
             if is_thrift { Wire::thrift } else { Wire::avro },
             "localhost",
         );
-        if options.protocol != Protocol::Avro {
+        if options.client.protocol != Protocol::Avro {
             settings.no_effect("maxConnections", "One connection is used.");
         }
-        let host = |address: (String, u16)| {
-            let mut options = options.clone();
-            if let (Some(tls), Some(name)) = (&mut options.tls, rpc::server_name(&address.0)) {
-                tls.server = name;
-            }
-            Host { address, options, client: None, failures: 0, rests_until: Instant::now() }
-        };
-        Self {
-            hosts: addresses.into_iter().map(host).collect(),
-            order: if balances { order } else { Order::Sticky },
-            current: 0,
-            attempts: attempts.try_into().unwrap_or(usize::MAX),
-            max_rest: if backs_off && balances { max_rest } else { Duration::ZERO },
-            batch_size,
-        }
-    }
-
-    /// Sends a batch to one of the hosts.
-    pub(super) fn append(&mut self, batch: Batch) -> Result<()> {
-        let (batch, start, count) = ([batch], Instant::now(), self.hosts.len());
-        if self.order == Order::Random {
-            self.current = fastrand::usize(..count);
-        }
-        let mut failures = 0;
-        loop {
-            let mut places = (0..count).map(|step| (self.current + step) % count);
-            let place = places.find(|&place| self.hosts[place].rests_until <= Instant::now());
-            let place = place.unwrap_or(self.current % count);
-            let outcome = self.hosts[place].append(&batch, self.max_rest);
-            self.current = place + usize::from(outcome.is_err() || self.order == Order::RoundRobin);
-            match outcome {
-                Ok(()) => return Ok(()),
-                Err(ClientError::Failed) if start.elapsed() < FULL_PATIENCE => {
-                    std::thread::sleep(FULL_PAUSE)
-                }
-                Err(error) => {
-                    failures += 1;
-                    if failures >= self.attempts {
-                        let (host, port) = &self.hosts[place].address;
-                        return Err(anyhow!("{host}:{port}: {error}"));
-                    }
-                }
-            }
-        }
-    }
-}
-
-impl Host {
-    fn append(&mut self, batch: &[Batch], max_rest: Duration) -> Result<(), ClientError> {
-        let address = (self.address.0.trim_matches(['[', ']']), self.address.1);
-        let client = self.client.take().map_or_else(|| Client::connect(address, &self.options), Ok);
-        match client.and_then(|mut client| client.append(batch).map(|()| client)) {
-            Ok(client) => {
-                (self.client, self.failures) = (Some(client), 0);
-                Ok(())
-            }
-            Err(error) => {
-                self.failures += 1;
-                let rest = Duration::from_secs(1 << self.failures.min(16));
-                self.rests_until = Instant::now() + rest.min(max_rest);
-                Err(error)
-            }
-        }
+        options.order = if balances { order } else { HostOrder::Sticky };
+        options.max_attempts = Some(attempts.try_into().unwrap_or(usize::MAX));
+        options.full_patience = FULL_PATIENCE;
+        options.max_rest = if backs_off && balances { max_rest } else { Duration::ZERO };
+        let addresses = addresses.iter().map(|(host, port)| format!("{host}:{port}")).collect();
+        Self { addresses, options, batch_size }
     }
 }

@@ -3,12 +3,19 @@
 use super::{Diagnostic, Settings};
 
 /// A type of component: its names, and how to read its settings.
-#[derive(Debug)]
 pub struct Kind<T> {
     pub(crate) name: &'static str,
     pub(crate) aliases: &'static [&'static str],
     pub(crate) summary: &'static str,
-    pub(crate) configure: fn(&mut Settings) -> T,
+    pub(crate) configure: Configure<T>,
+}
+
+type Configure<T> = Box<dyn Fn(&mut Settings) -> T + Send + Sync>;
+
+impl<T> std::fmt::Debug for Kind<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Kind").field("name", &self.name).finish_non_exhaustive()
+    }
 }
 
 impl<T> Kind<T> {
@@ -17,9 +24,17 @@ impl<T> Kind<T> {
     pub fn new(
         name: &'static str,
         summary: &'static str,
-        configure: fn(&mut Settings) -> T,
+        configure: impl Fn(&mut Settings) -> T + Send + Sync + 'static,
     ) -> Self {
-        Self { name, aliases: &[], summary, configure }
+        Self { name, aliases: &[], summary, configure: Box::new(configure) }
+    }
+
+    pub(crate) fn map<U: 'static>(self, change: fn(T) -> U) -> Kind<U>
+    where
+        T: 'static,
+    {
+        let Self { name, aliases, summary, configure } = self;
+        Kind::new(name, summary, move |settings| change(configure(settings))).also_named(aliases)
     }
 
     /// Gives it other names, such as a Java class's.

@@ -53,7 +53,7 @@ impl Document {
         Self { defines: Defines::new(arguments), ..self }
     }
 
-    fn parse<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Self {
+    pub(crate) fn parse<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Self {
         let mut document = Self::default();
         for (name, bytes) in files {
             let mut keys = Keys::new();

@@ -293,8 +293,9 @@ impl<'s> Key<'s> {
         Self { older, ..self }
     }
 
-    /// Reads a key that must be given.
-    pub fn required<T: Value>(self) -> T {
+    /// Reads a key that must be given. The type's default stands in after an error, so that the rest
+    /// of the configuration can still be checked.
+    pub fn required<T: Value + Default>(self) -> T {
         let name = self.name;
         let (value, settings) = self.read(Usage::Required, T::parse);
         if !settings.is_set(name) {

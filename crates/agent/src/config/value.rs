@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// A type that a setting's text can be read as. Its default stands in after an error, so that
-/// the rest of a configuration can still be checked.
-pub trait Value: Default {
+/// A type that a setting's text can be read as.
+pub trait Value: Sized {
     /// Reads the text.
     ///
     /// # Errors
@@ -80,9 +79,20 @@ macro_rules! whole_numbers {
 
 whole_numbers!(
     u16: "a whole number from 0 to 65535",
+    u32: "a whole number from 0 to 4294967295",
     u64: "a whole number, zero or more",
+    usize: "a whole number, zero or more",
     i64: "a whole number"
 );
+
+impl Value for f64 {
+    fn parse(text: &str) -> Result<Self, String> {
+        text.parse()
+            .ok()
+            .filter(|number: &Self| number.is_finite())
+            .ok_or_else(|| "a number, such as `0.5`".into())
+    }
+}
 
 /// A number with an optional unit, in multiples of the smallest unit. A bare number is whole,
 /// so that `1.500` is never misread.

@@ -81,13 +81,6 @@ impl Condition {
         *trouble = Some(Trouble { since, last, reason });
     }
 
-    /// As [`set`](Self::set), unless there is a reason already.
-    pub(crate) fn begin(&self, reason: &str) {
-        if self.get().is_none() {
-            self.set(reason);
-        }
-    }
-
     pub(crate) fn clear(&self) {
         *self.lock() = None;
     }

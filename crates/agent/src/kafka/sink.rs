@@ -167,7 +167,7 @@ impl Sink for KafkaSink {
         if self.producer.is_broken() {
             self.producer = Producer::start(self.shared.log.owner.clone(), &self.producer.options)?;
         }
-        let (batches, count) = (delivery.batches().to_vec(), delivery.count());
+        let (batches, count) = (delivery.batches().to_vec(), delivery.len());
         let fewer = |suspects: usize| (suspects > 0).then(|| suspects.saturating_sub(count));
         let (each, landings) = self
             .shared

@@ -51,7 +51,7 @@ fn time_out(settings: &mut Settings, key: &'static str, help: &str) -> Duration 
     time
 }
 
-pub(crate) fn server_name(host: &str) -> Option<ServerName<'static>> {
+fn server_name(host: &str) -> Option<ServerName<'static>> {
     host.trim_matches(['[', ']']).to_owned().try_into().ok()
 }
 
@@ -72,7 +72,7 @@ pub(crate) fn client_options(
         if server.is_none() {
             settings.error("hostname", "has a bad value", "expected a host name or address");
         }
-        Some(ClientTls { config, server: server?, nesting: Nesting::default() })
+        Some(ClientTls::new(config, server?))
     });
     if protocol == Protocol::Avro {
         compression(settings, deflate, &mut options);

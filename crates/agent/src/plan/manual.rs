@@ -45,7 +45,7 @@ fn kinds<T>(page: &mut String, kinds: &[Kind<T>], sections: &mut Sections) {
             let _ = write!(page, " Also named `{}`.", kind.aliases.join("`, `"));
         }
         let (shared, declared): (Vec<_>, Vec<_>) =
-            declared(kind.configure).into_iter().partition(|key| key.section.is_some());
+            declared(&kind.configure).into_iter().partition(|key| key.section.is_some());
         let mut links = Vec::new();
         for keys in shared.chunk_by(|a, b| a.section == b.section) {
             let name = keys[0].section.unwrap_or_default();

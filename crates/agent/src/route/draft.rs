@@ -11,12 +11,14 @@ pub trait Interceptor: Send + Sync {
     ///
     /// # Errors
     /// If it cannot do its work. The event goes on as it then is, with the reason in its
-    /// `interceptor.error` header, and is counted.
+    /// `interceptor.error` header, and is counted. So one that hides secrets must clear the body, or
+    /// discard the event, when it fails.
     fn intercept<'a>(&'a self, event: &mut Draft<'a>) -> anyhow::Result<Verdict>;
 }
 
 /// What becomes of an intercepted event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Verdict {
     /// It goes on.
     Keep,

@@ -10,8 +10,8 @@ mod stop;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
-use tokio::runtime::Handle;
+use anyhow::{Context, Result};
+use tokio::runtime::{Builder, Handle, Runtime};
 
 use self::sinks::LiveSink;
 pub(crate) use self::sources::raise_descriptor_limit;
@@ -23,6 +23,18 @@ use crate::watch::{Board, ChannelView};
 
 /// How long a reload waits for sources to stop, and again for sinks.
 const RELOAD_PATIENCE: Duration = Duration::from_secs(5);
+
+const MAX_NETWORK_THREADS: usize = 8;
+
+pub(crate) fn runtime() -> Result<Runtime> {
+    let threads =
+        std::thread::available_parallelism().map_or(1, usize::from).min(MAX_NETWORK_THREADS);
+    Builder::new_multi_thread()
+        .worker_threads(threads)
+        .enable_all()
+        .build()
+        .context("cannot start the runtime")
+}
 
 /// Its methods block, and are called outside the runtime's tasks, with the runtime entered.
 pub(crate) struct Agent {

@@ -44,19 +44,21 @@ impl Delivery {
         self.batches.iter().flat_map(Batch::events)
     }
 
-    /// The same events, in the pieces in which they are stored.
+    /// The same events, in the pieces in which they are stored. These are cheap to clone, as is needed
+    /// to mark events while going through them.
     pub fn batches(&self) -> &[Batch] {
         &self.batches
     }
 
     /// The number of events.
-    pub fn count(&self) -> usize {
+    #[expect(clippy::len_without_is_empty, reason = "it is never empty")]
+    pub fn len(&self) -> usize {
         self.batches.iter().map(Batch::len).sum()
     }
 
-    /// Answers that every event is durable at its destination.
+    /// Answers that every event is durable at its destination, but those that are marked as rejected.
     pub fn delivered(mut self) {
-        self.mark_delivered(0..self.count());
+        self.mark_delivered(0..self.len());
     }
 
     /// Marks the events at these indexes as durable at their destination.

@@ -148,7 +148,7 @@ impl FileRoll {
         written: &mut Vec<usize>,
         unfit: &mut Vec<(usize, String)>,
     ) -> anyhow::Result<()> {
-        let (mut pushed, mut outcome) = (Vec::with_capacity(delivery.count()), Ok(()));
+        let (mut pushed, mut outcome) = (Vec::with_capacity(delivery.len()), Ok(()));
         for (index, event) in delivery.events().enumerate() {
             let schema = match self.config.serializer.admit(event) {
                 Ok(schema) => schema,

@@ -75,7 +75,7 @@ pub(super) fn null_kind() -> Kind<SinkSetup> {
 impl Sink for Null {
     fn send(&mut self, delivery: Delivery) -> anyhow::Result<()> {
         let before = self.discarded;
-        self.discarded += delivery.count() as u64;
+        self.discarded += delivery.len() as u64;
         if self.log_every.is_some_and(|every| self.discarded / every > before / every) {
             tracing::info!("a null sink has discarded {} events", self.discarded);
         }

@@ -83,6 +83,20 @@ fn only_what_was_not_delivered_is_retried_and_a_rejected_event_is_kept() {
 }
 
 #[test]
+fn a_rejection_outweighs_a_mark_of_delivery_however_the_marks_overlap() {
+    let rig = rig(PATIENCE, |_| {}, |setup| setup.batch_size(6));
+    let mut first = rig.expect("abcdef");
+    [3..99, 0..2, 1..2, 4..5].into_iter().for_each(|indexes| first.mark_delivered(indexes));
+    [4, 0, 4, 77].into_iter().for_each(|index| first.mark_rejected(index, "bad"));
+    drop(first);
+    let mut second = rig.expect("ace");
+    second.mark_rejected(1, "bad");
+    second.delivered();
+    rig.expect("c").delivered();
+    assert_eq!(rig.finish(PATIENCE), 0);
+}
+
+#[test]
 fn several_batches_may_be_answered_late_and_out_of_order() {
     let rig = rig(PATIENCE, |_| {}, |setup| setup.max_in_flight(2));
     let (first, second) = (rig.expect("abc"), rig.expect("def"));

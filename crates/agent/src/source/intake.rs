@@ -88,6 +88,11 @@ pub struct Refusal {
 }
 
 impl Refusal {
+    /// The channel's own answer, which tells a full one from a failing disk.
+    pub fn error(&self) -> &PutError {
+        &self.error
+    }
+
     /// Whether the batch is too large ever to be taken, so that trying it again is useless.
     pub fn is_final(&self) -> bool {
         matches!(self.error, PutError::TooLarge { .. })

@@ -51,7 +51,7 @@ pub(super) fn kind() -> Kind<Box<dyn Source>> {
             charset: settings
                 .key("encoding", "The connection's character set, from which bodies become UTF-8. With `utf-8`, bytes pass unchanged.")
                 .or("utf-8"),
-        }) as _
+        }) as Box<dyn Source>
     })
     .also_named(&["org.apache.flume.source.NetcatSource"])
 }

@@ -22,7 +22,7 @@ pub(super) fn kind() -> Kind<Box<dyn Source>> {
             .key("remoteAddress", "The header for the sender, written as `/127.0.0.1:5000`.")
             .also_named(&["remoteAddressHeader"])
             .optional("none");
-        Box::new(NetcatUdp { port, sender_header }) as _
+        Box::new(NetcatUdp { port, sender_header }) as Box<dyn Source>
     })
     .also_named(&["org.apache.flume.source.NetcatUdpSource"])
 }

@@ -18,7 +18,7 @@ fn with_avro(agent: &str, source: &str) -> Site {
 
 fn append(agent: &Agent) -> bool {
     let client = Client::connect(agent.address("rpc"), &ClientOptions::default());
-    client.and_then(|mut client| client.append(&[["good"].into_iter().collect()])).is_ok()
+    client.and_then(|mut client| client.append(flume_rpc::Batch::from_iter(["good"]))).is_ok()
 }
 
 #[rstest]
@@ -82,10 +82,10 @@ fn connections_that_never_speak_give_way_only_when_slots_are_scarce() {
     let mut patient = Client::connect(agent.address("rpc"), &ClientOptions::default()).unwrap();
     // An idle HTTP connection is always closed, which shows that the time-out has passed.
     assert_eq!(agent.connect("json").read(&mut [0]).unwrap(), 0);
-    patient.append(&[["late"].into_iter().collect()]).unwrap();
+    patient.append(flume_rpc::Batch::from_iter(["late"])).unwrap();
 
     let _silent: Vec<_> = (0..15).map(|_| agent.connect("rpc")).collect();
     agent.wait_for_log("never spoke");
     wait_for("a free slot", || append(&agent).then_some(()));
-    patient.append(&[["still here"].into_iter().collect()]).unwrap();
+    patient.append(flume_rpc::Batch::from_iter(["still here"])).unwrap();
 }

@@ -103,6 +103,13 @@ fn an_import_is_made_once_and_leaves_the_originals() {
 }
 
 #[test]
+fn an_import_that_version_1_recorded_is_not_made_again() {
+    let (site, _) = sample();
+    site.write("data/imported.json", include_str!("golden/v1/imported.json"));
+    assert_has(&site.run(IMPORT).out, &["these 3 events were imported at 2026-12-25T12:00:00Z"]);
+}
+
+#[test]
 fn a_channel_in_use_or_with_events_and_a_running_flume_are_refused() {
     let (site, _) = sample();
     let lock = site.append("flume/data/in_use.lock", "");

@@ -4,6 +4,7 @@ mod at_rest;
 mod avro_client;
 mod check;
 mod clients;
+mod embedded;
 mod exec;
 mod groups;
 mod hdfs;

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 
-use flume_rpc::{Batch, CallEncoder, Client, ClientError, ClientOptions, Deflater, Protocol};
+use flume_rpc::{Batch, CallEncoder, Client, ClientError, ClientOptions, Layers, Protocol};
 use rstest::rstest;
 
 use crate::support::*;
@@ -101,12 +101,12 @@ fn full_and_never_fitting_are_told_apart_on_one_connection(
     options.protocol = protocol;
     let mut client = Client::connect(agent.address("rpc"), &options).unwrap();
     assert_has(
-        &client.append(&bodies(11)).unwrap_err().to_string(),
+        &client.append(bodies(11)).unwrap_err().to_string(),
         &["limit of 10 events (transactionCapacity)"],
     );
-    client.append(&bodies(10)).unwrap();
-    assert!(matches!(client.append(&bodies(10)), Err(ClientError::Failed)));
-    client.append(&bodies(5)).unwrap();
+    client.append(bodies(10)).unwrap();
+    assert!(matches!(client.append(bodies(10)), Err(ClientError::Failed)));
+    client.append(bodies(5)).unwrap();
     assert_eq!(agent.metric("CHANNEL.c", "ChannelSize"), 15);
 }
 
@@ -135,7 +135,7 @@ fn false_lengths_and_inflating_input_are_cut_off_while_a_good_client_goes_on() {
     let frame = |length: u32, content: usize| {
         [&[1, 1, length].map(u32::to_be_bytes).concat()[..], &vec![0; content]].concat()
     };
-    let deflated = |plain: Vec<u8>| Deflater::new(1).deflate(&plain);
+    let deflated = |plain: Vec<u8>| Layers::new(Some(1)).seal(plain);
     for (count, input) in (1..).zip([
         deflated(frame(u32::MAX, 0)),
         deflated(frame(60 << 20, 8 << 20)),
@@ -146,5 +146,5 @@ fn false_lengths_and_inflating_input_are_cut_off_while_a_good_client_goes_on() {
     }
     let mut options = ClientOptions::default();
     options.deflate = Some(6);
-    Client::connect(agent.address("rpc"), &options).unwrap().append(&bodies(3)).unwrap();
+    Client::connect(agent.address("rpc"), &options).unwrap().append(bodies(3)).unwrap();
 }

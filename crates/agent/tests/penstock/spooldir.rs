@@ -1,6 +1,7 @@
 //! The `spooldir` source.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use apache_avro::types::Value;
 use rstest::rstest;
@@ -195,4 +196,53 @@ fn it_resumes_from_flumes_tracker(#[case] fixture: &str, #[case] offset: usize) 
     );
     finish(&site.start(), 1);
     assert_eq!(site.bodies("c"), ["x".repeat(100 - offset)]);
+}
+
+/// Puts a file in with the time that the golden files name.
+fn spool_golden(site: &Site, name: &str, content: impl AsRef<[u8]>) -> std::path::PathBuf {
+    let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(1_700_000_000);
+    site.append(name, content).set_modified(time).expect("its time is set");
+    site.path(name).canonicalize().expect("it is there")
+}
+
+#[test]
+fn a_tracker_of_version_1_is_read() {
+    let site = site("deserializer = AVRO", "");
+    let content = container(apache_avro::Codec::Null, 0..10);
+    let file = spool_golden(&site, "in/f", &content);
+    let marker = &content[content.len() - 16..];
+    let offset = content.windows(16).position(|bytes| bytes == marker).unwrap();
+    let status = file.metadata().unwrap();
+    let facts = include_str!("golden/v1/spool-tracker.json")
+        .replace("DEVICE", &status.dev().to_string())
+        .replace("INODE", &status.ino().to_string())
+        .replace("SIZE", &content.len().to_string())
+        .replace("OFFSET", &offset.to_string());
+
+    let schema = r#"{"type":"record","name":"Meta","fields":[{"name":"offset","type":"long"}]}"#;
+    let schema = apache_avro::Schema::parse_str(schema).unwrap();
+    let mut tracker = apache_avro::Writer::new(&schema, Vec::new()).unwrap();
+    tracker.add_user_metadata("file".into(), file.to_str().unwrap()).unwrap();
+    tracker.add_user_metadata("penstock.v1".into(), facts).unwrap();
+    tracker
+        .append_value(Value::Record(vec![("offset".into(), Value::Long(offset as i64))]))
+        .unwrap();
+    site.write("in/.flumespool/.flumespool-main.meta", tracker.into_inner().unwrap());
+
+    finish(&site.start(), 1);
+    // Avro doubles a small number.
+    assert_eq!(site.bodies("c"), Vec::from_iter((3..10).map(|n| char::from(2 * n).to_string())));
+}
+
+#[test]
+fn a_marker_of_version_1_stands_for_its_file_alone() {
+    let site = site("trackingPolicy = tracker_dir", "");
+    for (name, content) in [("a", "done\n"), ("b", "longer\n")] {
+        spool_golden(&site, &format!("in/{name}"), content);
+        let marker = include_str!("golden/v1/spool-marker.json");
+        site.write(&format!("in/.flumespool/{name}.COMPLETED"), marker);
+    }
+    spool(&site, "c", "last\n", 0);
+    finish(&site.start(), 2);
+    assert_eq!(site.bodies("c"), ["longer", "last"]);
 }

@@ -75,3 +75,20 @@ async fn everything_that_waits_can_be_awaited_on_one_thread(
     putter.await.unwrap().unwrap();
     assert_eq!(delivered, seq(0..500));
 }
+
+#[rstest]
+#[tokio::test]
+async fn an_awaited_put_gives_up_only_while_it_waits_for_room(
+    #[values(Memory, File, Hybrid)] kind: Kind,
+) {
+    let dir = tempfile::tempdir().unwrap();
+    let channel = Fixture::real(kind, dir.path()).open();
+    channel.put_async(batch(0..10)).until(async {}).await.unwrap();
+    for start in (10..CAPACITY).step_by(10) {
+        channel.put_async(batch(start..start + 10)).await.unwrap();
+    }
+    let refusal = channel.put_async(batch(0..1)).until(async {}).await.unwrap_err();
+    assert_eq!(refusal.to_string(), "the channel is full: it is at its capacity of 100 events");
+    assert_eq!(deliver(&*channel, 100), seq(0..100));
+    assert_eq!(channel.stats().depth, 0);
+}

@@ -105,7 +105,7 @@ fn a_batch_too_big_for_memory_goes_to_disk_behind_everything_older() {
     let fixture = Fixture::new(HybridAckMemory);
     let channel = fixture.open();
     for numbers in [0..5, 5..35, 35..40] {
-        offer(&*channel, numbers);
+        drop(offer(&*channel, numbers));
     }
     fixture.sim.run_for(Duration::from_millis(10));
     assert_eq!((channel.stats().disk_events, channel.stats().memory_events), (35, 5));
@@ -179,7 +179,7 @@ fn waiting_for_memory_on_the_last_segment_does_not_spin() {
 fn a_spill_that_finds_no_segment_goes_on_saying_why() {
     let fixture = Fixture::new(HybridAckMemory);
     let channel = fixture.open();
-    offer(&*channel, 0..1);
+    drop(offer(&*channel, 0..1));
     fail_segment_writes(&fixture, u32::MAX);
     fixture.sim.run_for(WAIT);
     for _ in 0..5 {

@@ -84,7 +84,7 @@ impl CheckpointFile {
                 Slot::UnknownVersion(version) => {
                     let reason =
                         format!("has format version {version}, which this version cannot read");
-                    return Err(Error::Refused { path: path.to_owned(), reason });
+                    return Err(Error::refused(path, reason));
                 }
                 Slot::Valid { sequence, checkpoint, length } => {
                     if stored.newest.as_ref().is_none_or(|newest| newest.sequence < sequence) {

@@ -4,7 +4,7 @@ mod file;
 mod slot;
 
 pub use file::{CheckpointFile, Stored};
-use wal_core::Known;
+use wal_core::{Known, LogId, Position};
 
 use crate::{Index, Ranges};
 
@@ -17,22 +17,38 @@ const MAX_LIVE: usize = 800;
 #[non_exhaustive]
 pub struct Checkpoint {
     /// The log's identity and synced tail.
+    #[doc(hidden)]
     pub log: Known,
-    /// Event numbers that are done.
+    /// Event numbers that are done, for [`Index::restore`]. Beyond 2,400 ranges the smallest are left
+    /// out, which only repeats their events.
     pub done: Ranges,
     /// The IDs of the files that held events that were not done, and perhaps of a few more.
+    #[doc(hidden)]
     pub live_files: Ranges,
     /// Whether some done ranges did not fit. Forgetting them only repeats events.
+    #[doc(hidden)]
     pub forgetful: bool,
     /// Events lost to damage in the queue's whole life.
+    #[doc(hidden)]
     pub lost: u64,
     /// Events dropped on purpose in the queue's whole life.
+    #[doc(hidden)]
     pub dropped: u64,
 }
 
 impl Checkpoint {
-    /// Describes an index, which must have been given everything up to `log.synced`.
-    pub fn of(index: &Index, mut log: Known) -> Self {
+    /// Describes an index.
+    pub fn of(index: &Index) -> Self {
+        let synced = Position::default();
+        Self::of_log(
+            index,
+            Known { log: LogId(0), synced, next_file: 0, next_record: 0, directories: 0 },
+        )
+    }
+
+    /// Describes the index of a log, which must have been given everything up to `log.synced`.
+    #[doc(hidden)]
+    pub fn of_log(index: &Index, mut log: Known) -> Self {
         let last_done = index.done().iter().next_back().map_or(0, |range| range.end);
         log.next_record = log.next_record.max(last_done);
         Self {

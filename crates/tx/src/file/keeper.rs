@@ -13,7 +13,7 @@ const RETRY: Duration = Duration::from_secs(1);
 impl Shared {
     fn snapshot(&self) -> Checkpoint {
         let state = self.ledger.state.lock();
-        let mut checkpoint = Checkpoint::of(&state.index, self.log.known(state.synced));
+        let mut checkpoint = Checkpoint::of_log(&state.index, self.log.known_at(state.synced));
         checkpoint.lost = state.lost_before.saturating_add(state.counters.lost);
         checkpoint.dropped = state.dropped;
         checkpoint

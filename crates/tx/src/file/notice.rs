@@ -22,6 +22,7 @@ pub enum Notice {
     /// if there is room.
     Headless(PathBuf),
     /// There is no readable checkpoint, so all that the segments hold will be delivered.
+    #[non_exhaustive]
     Replaying {
         /// The checkpoint file.
         checkpoint: PathBuf,
@@ -55,6 +56,7 @@ pub enum LossCause {
     /// Segments with IDs in this range are gone.
     Missing(Range<u64>),
     /// A stretch of a segment is unreadable.
+    #[non_exhaustive]
     Damaged {
         /// The stretch.
         damage: Damage,

@@ -46,7 +46,7 @@ impl FileOptions {
     /// The size of the checkpoint file.
     pub const CHECKPOINT_BYTES: u64 = CheckpointFile::BYTES;
 
-    /// The defaults, for a channel kept in one directory.
+    /// The defaults, for a channel kept in one directory. A new one claims two segments, 128 MiB.
     pub fn new(directory: impl AsRef<Path>) -> Self {
         Self {
             checkpoint_dir: directory.as_ref().to_owned(),

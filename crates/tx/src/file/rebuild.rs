@@ -1,7 +1,7 @@
 //! Works out what waits and what is lost, from the checkpoint and the segment headers alone.
 
 use queue_index::{Checkpoint, Index, Ranges, Run, Stored};
-use wal_core::{Gap, Survey};
+use wal_core::{Gap, Position, Survey};
 
 use super::{FileOptions, Loss, LossCause, Notice};
 use crate::StorageError;
@@ -38,16 +38,17 @@ pub(super) fn rebuild(options: &FileOptions, stored: &Stored, survey: &Survey) -
     let done =
         checkpoint.map(|checkpoint| done_according_to(checkpoint, survey)).unwrap_or_default();
 
-    let mut index = Index::new(options.capacity);
-    for numbers in done.iter() {
-        index.finish(numbers);
-    }
-    for segment in &survey.segments {
-        let (start, count) = (segment.start(), segment.records().end - segment.records().start);
-        index.add(Run { file: start.file, offset: start.offset, first: start.record, count });
-    }
+    let run = |start: Position, end: u64| Run {
+        file: start.file,
+        offset: start.offset,
+        first: start.record,
+        count: end - start.record,
+    };
+    let stored_runs =
+        survey.segments.iter().map(|segment| run(segment.start(), segment.records().end));
     let end = survey.end;
-    index.add(Run { file: end.file, offset: end.offset, first: end.record, count: 0 });
+    let index =
+        Index::restore(options.capacity, done.clone(), stored_runs.chain([run(end, end.record)]));
 
     let loss = |gap: &Gap| {
         let lost = done.missing(gap.records.clone());

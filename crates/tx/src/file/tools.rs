@@ -70,13 +70,13 @@ pub(super) fn blame(options: &FileOptions, stored: &Stored, error: StorageError)
         return error;
     };
     match Survey::take(&options.log(), None).map(|survey| survey.log) {
-        Ok(Some(log)) if log != checkpoint.log.log => StorageError::Refused {
-            path: options.checkpoint_path(),
-            reason: format!(
+        Ok(Some(log)) if log != checkpoint.log.log => StorageError::refused(
+            options.checkpoint_path(),
+            format!(
                 "belongs to log {}, but the data directories hold log {log}",
                 checkpoint.log.log
             ),
-        },
+        ),
         _ => error,
     }
 }

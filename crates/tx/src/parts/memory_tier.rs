@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Instant;
 
-use queue_index::{Index, PutId, Run};
+use queue_index::{Index, Run};
 
 use super::{MemoryLease, Shelf};
 use crate::{Batch, BatchBuilder, Size};
@@ -58,11 +58,11 @@ impl<T> MemoryTier<T> {
         Self { index: Index::new(capacity), entries: BTreeMap::new(), next_number: 0 }
     }
 
-    /// Makes a batch ready, and returns the number of its first event.
-    pub fn put(&mut self, id: PutId, batch: Batch, unix_millis: u64, extra: T) -> u64 {
+    /// Makes a batch ready, whose claim has been given back, and returns the number of its first event.
+    pub fn put(&mut self, batch: Batch, unix_millis: u64, extra: T) -> u64 {
         let (first, count) = (self.next_number, batch.len() as u64);
         self.next_number += count;
-        self.index.commit_put(id, Run { file: 0, offset: 0, first, count });
+        self.index.add(Run { file: 0, offset: 0, first, count });
         let shelf = Shelf::new(first, batch, unix_millis);
         self.entries.insert(first, Entry { shelf, pending: count, extra });
         first

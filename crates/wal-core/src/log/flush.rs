@@ -146,7 +146,10 @@ impl Shared {
             let started = scheduler.now();
             file.sync()?;
             let took = scheduler.now() - started;
-            self.state.lock().syncs.record(took);
+            let mut state = self.state.lock();
+            state.syncs.record(took);
+            state.synced = end;
+            drop(state);
             writer.synced = end;
             writer.next_sync.take().inspect(|(_, outcome)| outcome.set(Ok(())));
         }

@@ -5,10 +5,11 @@ mod commit;
 mod directory;
 mod fill;
 mod flush;
+mod release;
 mod room;
+mod start;
 mod state;
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -17,16 +18,14 @@ use std::time::Duration;
 
 pub use commit::{Commit, Committed, Reservation};
 pub(crate) use directory::Directory;
+pub(crate) use start::Start;
 pub use state::Completion;
 
-use self::flush::Writer;
 use self::state::{Append, State};
-use crate::fs::{Access, Handle};
-use crate::segment::Place;
 use crate::task::{Bell, Mutex, Signal, Worker};
 use crate::{
-    Cursor, Damage, Error, Known, Latencies, LogId, Options, Position, Records, Recovery, Segment,
-    Shortage, format,
+    Cursor, Damage, Error, Gap, Known, Latencies, LogId, Options, Position, Records, Recovery,
+    Replay, Segment, Shortage, format,
 };
 
 /// How long an append waits for its caller to do the writing, before the flusher does.
@@ -49,19 +48,6 @@ pub enum Change {
 
 #[doc(hidden)]
 pub type Observer = Box<dyn Fn(Change) + Send + Sync>;
-
-/// What recovery hands over.
-pub(crate) struct Start {
-    pub log: LogId,
-    pub segments: Vec<Segment>,
-    pub spares: Vec<Place>,
-    pub end: Position,
-    /// The last segment, if appends go on in it.
-    pub tail: Option<Handle>,
-    pub next_file: u64,
-    pub next_record: u64,
-    pub directories: Vec<Directory>,
-}
 
 /// A log's use of its disks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -92,11 +78,16 @@ struct Shared {
 pub struct Log {
     shared: Arc<Shared>,
     workers: Mutex<Vec<Worker>>,
+    /// What recovery found missing.
+    gaps: Vec<Gap>,
 }
 
 impl Log {
     /// Locks a log's directories and maps what they hold, changing nothing.
     /// [`Recovery::resume`] then opens the log, or creates it.
+    ///
+    /// Without [`known`](Self::known), a log whose last segments were deleted looks shorter, and
+    /// damage to its last write looks like a write that never finished.
     ///
     /// # Errors
     /// [`Error::Locked`], [`Error::Invalid`] for bad options, and those of [`Survey::take`].
@@ -117,7 +108,7 @@ impl Log {
             id: start.log,
             flusher: Bell::new(scheduler),
             allocator: Bell::new(scheduler),
-            state: Mutex::new(initial_state(&mut start)),
+            state: Mutex::new(start::initial_state(&mut start)),
             directories: Mutex::new(start.directories),
             options,
             observer,
@@ -138,7 +129,7 @@ impl Log {
             Worker::spawn("wal-allocate", &shared.allocator, move || allocator.allocate_step())?,
         ];
         shared.allocator.ring();
-        Ok(Self { shared, workers: Mutex::new(workers) })
+        Ok(Self { shared, workers: Mutex::new(workers), gaps: start.gaps })
     }
 
     /// Queues records as one transaction. Waits only while a segment is being made ready, or
@@ -278,6 +269,16 @@ impl Log {
         self.shared.options.environment.scheduler.block_on(outcome.wait())
     }
 
+    /// Reads all that is committed now and not released, starting with the frame that holds record
+    /// `from`. Pass 0, or the first number that a snapshot of your own lacks.
+    ///
+    /// No loss is passed over in silence. [`Error::Missing`] can also stand for a segment that was
+    /// released: out of order, after a failed write, or after a change of size. So pass `from` where
+    /// you know it.
+    pub fn replay(&self, from: u64) -> Replay {
+        Replay::new(&self.shared.options, self.segments(), &self.gaps, from)
+    }
+
     /// The segments that have not been released, oldest first.
     pub fn segments(&self) -> Vec<Segment> {
         self.shared.state.lock().segments.values().cloned().collect()
@@ -288,14 +289,8 @@ impl Log {
         self.shared.state.lock().segments.get(&file).cloned()
     }
 
-    /// The IDs of the segments that get no more records, and so may be released.
-    pub fn sealed(&self) -> Vec<u64> {
-        let state = self.shared.state.lock();
-        state.segments.range(..state.sealed_below).map(|(&file, _)| file).collect()
-    }
-
     /// Reads a segment from the frame that holds `from.record`, at or after `from.offset`.
-    /// A deleted segment reads as one stretch of [`Damage`].
+    /// A file that was deleted after the opening reads as one stretch of [`Damage`].
     ///
     /// # Errors
     /// If the file cannot be opened, or its whole directory is gone.
@@ -313,55 +308,16 @@ impl Log {
         crate::recover::keep_aside(&self.shared.options, &damage.path, damage.bytes.clone(), &name)
     }
 
-    /// Lets a [sealed](Self::sealed) segment's file be reused. Whatever replaces its records
-    /// must be durable by now. After a crash the segment may still be found, whole.
-    /// Returns whether there was such a segment.
-    pub fn release(&self, file: u64) -> bool {
-        self.let_go(file, true)
+    /// What to store elsewhere and give to the next [`recover`](Self::recover). It covers all that has
+    /// been synced.
+    pub fn known(&self) -> Known {
+        let synced = self.shared.state.lock().synced;
+        self.known_at(synced)
     }
 
-    /// As [`release`](Self::release), but deletes the file, which needs no write.
-    pub fn discard(&self, file: u64) -> bool {
-        self.let_go(file, false)
-    }
-
-    /// Records in a later segment's header that all segments up to this one are about to be
-    /// released, so that no recovery misses them. False if there is no such segment yet. The
-    /// caller must not release segments meanwhile.
+    /// As [`known`](Self::known), for a caller that has taken in the log only as far as `synced`.
     #[doc(hidden)]
-    pub fn note_released_through(&self, file: u64) -> Result<bool, Error> {
-        let later = {
-            let state = self.shared.state.lock();
-            let Some(last) = state.segments.get(&file) else { return Ok(false) };
-            // Until a segment has records, the writer may still be writing its header.
-            let is_sound = |later: &&Segment| !later.place.suspect && !later.records().is_empty();
-            let later = state.segments.range(file + 1..).map(|(_, later)| later).find(is_sound);
-            later.map(|later| {
-                (
-                    later.place.path.clone(),
-                    format::Header { released_below: last.end.record, ..later.header },
-                )
-            })
-        };
-        let Some((path, header)) = later else { return Ok(false) };
-        let file = self.shared.options.environment.disk.open(&path, Access::Write)?;
-        header.write(&file).and_then(|()| file.sync()).map(|()| true)
-    }
-
-    fn let_go(&self, file: u64, reuse: bool) -> bool {
-        let mut state = self.shared.state.lock();
-        let sealed = file < state.sealed_below;
-        match sealed.then(|| state.segments.remove(&file)).flatten() {
-            Some(segment) if reuse && !segment.place.suspect => state.released.push_back(segment),
-            Some(segment) => state.trash.push_back(segment.place),
-            None => return false,
-        }
-        self.shared.allocator.ring();
-        true
-    }
-
-    /// What a checkpoint should remember, given that the log is synced as far as `synced`.
-    pub fn known(&self, synced: Position) -> Known {
+    pub fn known_at(&self, synced: Position) -> Known {
         let state = self.shared.state.lock();
         Known {
             log: self.shared.id,
@@ -405,46 +361,6 @@ impl Log {
             self.shared.directories.lock().clear();
         }
         result
-    }
-}
-
-fn initial_state(start: &mut Start) -> State {
-    let (segments, spares) =
-        (std::mem::take(&mut start.segments), std::mem::take(&mut start.spares));
-    let active = segments.last().filter(|_| start.tail.is_some());
-    let places = || segments.iter().map(|segment| &segment.place).chain(&spares);
-    let file = start.tail.take().zip(active.map(|active| active.header));
-    State {
-        sealed_below: active.map_or(start.next_file, Segment::id),
-        active_room: active.map_or(0, |active| active.header.data_end() - active.end.offset),
-        next_file: start.next_file,
-        next_record: start.next_record,
-        queue: VecDeque::new(),
-        queued_bytes: 0,
-        writer: Some(Writer {
-            file,
-            committed: start.end,
-            synced: start.end,
-            next_sync: None,
-            company: None,
-        }),
-        failing: None,
-        closed: false,
-        syncs: Latencies::default(),
-        reserved: room::Reserved::default(),
-        file_bytes: places().map(|place| place.size).sum(),
-        files: places().count(),
-        paths: places().map(|place| place.path.clone()).collect(),
-        trash: spares.iter().filter(|place| place.suspect).cloned().collect(),
-        spares: spares.iter().filter(|place| !place.suspect).cloned().collect(),
-        released: VecDeque::new(),
-        wanted: 0,
-        stunted: None,
-        ceiling: fill::Ceiling::default(),
-        avoid_until: vec![None; start.directories.len()],
-        directories_in_use: start.directories.iter().filter(|dir| dir.joined).count() as u32,
-        room_changed: None,
-        segments: segments.into_iter().map(|segment| (segment.id(), segment)).collect(),
     }
 }
 

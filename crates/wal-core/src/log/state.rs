@@ -11,7 +11,7 @@ use super::{Committed, Reservation};
 use crate::format::{FRAME_HEADER, Prepared};
 use crate::segment::Place;
 use crate::task::Signal;
-use crate::{Error, Latencies, Segment, Shortage};
+use crate::{Error, Latencies, Position, Segment, Shortage};
 
 /// Told the outcome of an append. Outcomes are given one at a time, in the log's order.
 pub type Completion = Box<dyn FnOnce(std::ops::Range<u64>, Result<Committed, Error>) + Send>;
@@ -45,6 +45,8 @@ pub(super) struct State {
     pub queued_bytes: u64,
     /// Whoever takes this out does the writing for everyone.
     pub writer: Option<Writer>,
+    /// A copy of the writer's, which is away while it writes.
+    pub synced: Position,
     /// Set while a failure is being handed out, so that nothing overtakes the failed appends.
     pub failing: Option<Error>,
     pub closed: bool,

@@ -1,10 +1,12 @@
 //! Reading a segment. Reading never repairs, and whatever it skips it reports.
 
+mod replay;
 mod window;
 
 use std::ops::Range;
 use std::path::PathBuf;
 
+pub use replay::Replay;
 pub(crate) use window::Window;
 
 use crate::format::{self, FrameHeader, Unreadable};
@@ -19,6 +21,8 @@ pub struct Frame {
     pub position: Position,
     /// When its transaction was committed, in milliseconds since 1970.
     pub unix_millis: u64,
+    /// Whether it is the first frame of its transaction.
+    pub starts_transaction: bool,
     /// Whether it is the last frame of its transaction.
     pub ends_transaction: bool,
     /// Its records.
@@ -43,7 +47,7 @@ pub struct Damage {
     pub before_unix_millis: Option<u64>,
 }
 
-/// The next thing in a segment.
+/// The next thing in a segment. No kind will be added, since a reader must handle each.
 #[derive(Clone, Debug)]
 pub enum Entry {
     /// Records.
@@ -54,7 +58,7 @@ pub enum Entry {
 
 /// Iterates over a segment's committed frames, reading 1 MiB at a time.
 ///
-/// After an error, the next call tries the same place again.
+/// After an error, the next call tries the same place again, so a loop must not skip errors.
 #[derive(Debug)]
 pub struct Cursor {
     /// `None` if the file has been deleted.
@@ -138,6 +142,7 @@ impl Cursor {
                 let frame = Frame {
                     position: Position { file: self.end.file, offset, record: header.first_record },
                     unix_millis: header.unix_millis,
+                    starts_transaction: header.starts_transaction(),
                     ends_transaction: header.ends_transaction(),
                     records,
                 };

@@ -2,11 +2,13 @@
 
 mod aside;
 mod files;
+mod known;
 mod scan;
 mod survey;
 
 pub(crate) use aside::{keep_aside, remove_headless};
-pub use survey::{Gap, Known, Survey, TornTail};
+pub use known::Known;
+pub use survey::{Gap, Survey, TornTail};
 
 use self::scan::Scan;
 use crate::fs::{Access, Handle, Lock};
@@ -77,8 +79,9 @@ impl Recovery {
         tidy(&mut survey, &report);
         let tail = open_tail(&mut survey, &report)?;
         let must_claim = !remembered && survey.segments.is_empty();
-        let Survey { segments, spares, end, next_file, next_record, .. } = survey;
-        let start = Start { log, segments, spares, end, tail, next_file, next_record, directories };
+        let Survey { segments, gaps, spares, end, next_file, next_record, .. } = survey;
+        let start =
+            Start { log, segments, gaps, spares, end, tail, next_file, next_record, directories };
         Log::start(options, start, must_claim, observer)
     }
 }

@@ -8,23 +8,7 @@ use super::scan::{Scan, scan};
 use crate::format::{HEADER_BLOCK, Header};
 use crate::fs::Access;
 use crate::segment::Place;
-use crate::{Cursor, Error, LogId, Options, Position, Segment};
-
-/// What a caller remembers of a log in a checkpoint of its own. With it, recovery can see that
-/// the end of the log is missing or damaged, and not merely unwritten.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Known {
-    /// The log's identity.
-    pub log: LogId,
-    /// The log had been synced this far.
-    pub synced: Position,
-    /// No file ID below this may be used again.
-    pub next_file: u64,
-    /// No record number below this may be used again.
-    pub next_record: u64,
-    /// How many directories the log was using.
-    pub directories: u32,
-}
+use crate::{Cursor, Error, Known, LogId, Options, Position, Segment};
 
 /// Records whose segments are gone. They were released, or their files were deleted: only the
 /// caller knows which.

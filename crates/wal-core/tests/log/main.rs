@@ -2,6 +2,7 @@
 
 mod commit;
 mod recovery;
+mod replay;
 mod space;
 
 use std::path::PathBuf;

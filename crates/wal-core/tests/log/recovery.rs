@@ -91,7 +91,7 @@ fn a_checkpoint_shows_that_the_last_frame_is_damaged_and_not_torn() {
     let log = fixture.open();
     let starts = fill(&log, 0..3);
     let segment = log.segments().remove(0);
-    let known = log.known(segment.end());
+    let known = log.known();
     drop(log);
     fixture.edit(segment.path(), |bytes| bytes[starts[2].offset as usize..][..600].fill(0));
 
@@ -198,7 +198,7 @@ fn a_crash_loop_uses_no_more_disk_than_one_start() {
 fn numbers_pass_sixteen_and_thirty_two_bits_across_restarts() {
     for boundary in [1 << 16, 1 << 32] {
         let fixture = Fixture::new(12);
-        let mut known = fixture.open().known(Position::default());
+        let mut known = fixture.open().known();
         (known.next_file, known.next_record) = (boundary - 3, boundary - 50);
         for round in 0..6 {
             let log = Log::recover(&fixture.options, Some(known)).unwrap().resume().unwrap();
@@ -214,7 +214,7 @@ fn numbers_pass_sixteen_and_thirty_two_bits_across_restarts() {
 #[test]
 fn numbering_works_near_the_top_of_its_range_and_ends_with_an_error() {
     let fixture = Fixture::new(11);
-    let mut known = fixture.open().known(Position::default());
+    let mut known = fixture.open().known();
     (known.next_file, known.next_record) = (u64::MAX - 6, u64::MAX - 1000);
     let open = || Log::recover(&fixture.options, Some(known)).unwrap().resume().unwrap();
     fill(&open(), 0..60);

@@ -131,7 +131,7 @@ pub(super) fn write(dir: &Path, root: &str, access: &str, schema: &str) -> Resul
                 let body = if source == "records" { record(&body) } else { body.into_bytes() };
                 batch.push([("app", APP), ("timestamp", TIME)], &body);
             }
-            client.append(&[batch.finish()])?;
+            client.append(batch.finish())?;
         }
     }
     for index in 0..formats.len() {

@@ -140,6 +140,10 @@ impl Channel for KafkaChannel {
         stats
     }
 
+    fn free_disk_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// A put is not acknowledged before the brokers have it, so there is nothing to save.
     fn save(&self) -> Result<(), SaveError> {
         Ok(())

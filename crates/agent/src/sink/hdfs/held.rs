@@ -40,7 +40,7 @@ fn bytes(delivery: &Delivery) -> u64 {
 impl Held {
     pub(super) fn add(&mut self, batch: u64, delivery: Delivery, open: usize) {
         if open > 0 {
-            self.events += delivery.count() as u64;
+            self.events += delivery.len() as u64;
             self.bytes += bytes(&delivery);
             self.batches.insert(batch, (delivery, open));
         }
@@ -54,7 +54,7 @@ impl Held {
             delivery.mark_delivered(events);
         }
         if *open == 0 {
-            self.events -= delivery.count() as u64;
+            self.events -= delivery.len() as u64;
             self.bytes -= bytes(delivery);
             self.batches.remove(&batch);
         }

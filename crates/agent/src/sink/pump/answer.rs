@@ -22,24 +22,18 @@ pub(super) struct Answer {
 }
 
 impl Answer {
-    /// A sink's indexes may overlap, repeat, and lie outside the batch.
+    /// A sink's indexes may overlap, repeat, and lie outside the batch. An event that is both
+    /// delivered and rejected is rejected, which cannot lose it.
     pub(super) fn new(
         take: Take,
-        mut done: Vec<Range<usize>>,
+        marked: Vec<Range<usize>>,
         mut rejections: Vec<Rejection>,
     ) -> Self {
-        done.sort_by_key(|range| range.start);
-        let (mut delivered, mut counted_to) = (0, 0);
-        for range in &done {
-            let end = range.end.min(take.len()).max(counted_to);
-            delivered += end.saturating_sub(range.start.max(counted_to));
-            counted_to = if range.is_empty() { counted_to } else { end };
-        }
-        rejections.retain(|(index, _)| {
-            *index < take.len() && !done.iter().any(|range| range.contains(index))
-        });
+        rejections.retain(|(index, _)| *index < take.len());
         rejections.sort_by_key(|(index, _)| *index);
         rejections.dedup_by_key(|(index, _)| *index);
+        let done = without(marked, &rejections, take.len());
+        let delivered = done.iter().map(ExactSizeIterator::len).sum();
         Self { take, done, delivered, set_aside: 0, rejections }
     }
 
@@ -54,12 +48,37 @@ impl Answer {
     }
 }
 
+/// The marked indexes below `end` that are not rejected, each once and in order.
+fn without(
+    mut marked: Vec<Range<usize>>,
+    rejections: &[Rejection],
+    end: usize,
+) -> Vec<Range<usize>> {
+    marked.retain(|range| !range.is_empty());
+    marked.sort_by_key(|range| range.start);
+    let mut rejected = rejections.iter().map(|(index, _)| *index).peekable();
+    let (mut left, mut next) = (Vec::new(), 0);
+    for range in marked {
+        let end = range.end.min(end);
+        next = next.max(range.start);
+        while let Some(index) = rejected.next_if(|&index| index < end) {
+            left.push(next..index);
+            next = next.max(index + 1);
+        }
+        left.push(next..end);
+        next = next.max(end);
+    }
+    left.retain(|range| !range.is_empty());
+    left
+}
+
 /// Where a sink's work is accounted for.
 pub(super) struct Books {
     pub name: String,
     pub counters: Arc<SinkCounters>,
     pub dead_letter: Option<DeadLetter>,
     pub trouble: Throttle,
+    pub silence: Throttle,
 }
 
 impl Books {
@@ -101,11 +120,27 @@ impl Books {
         self.note_blocked(take, rejections);
         match answer.is_whole() {
             true => counters.failing.clear(),
-            false => counters.failing.begin("it did not deliver its batch"),
+            false => self.note_unanswered(),
         }
         let waited = take.oldest_put().and_then(|put| put.elapsed().ok());
         counters.latency.record(waited.unwrap_or_default(), *delivered as u64);
         counters.write_failures.add((delivered + set_aside < take.len()).into());
+    }
+
+    /// A sink's error comes after its answer. If a second batch fails and still none has come, the sink
+    /// has forgotten to answer, and its events may be repeated without end.
+    fn note_unanswered(&self) {
+        const UNANSWERED: &str = "it did not deliver its batch";
+        match self.counters.failing.get() {
+            None => self.counters.failing.set(UNANSWERED),
+            Some(trouble) if trouble.reason == UNANSWERED => {
+                self.silence.warn(format_args!(
+                    "sink {}: {UNANSWERED}, and gave no error; it is sent again",
+                    self.name
+                ));
+            }
+            Some(_) => {}
+        }
     }
 
     /// Names the first rejected event that stays, if any does, and none of its content.

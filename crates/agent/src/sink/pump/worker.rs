@@ -61,6 +61,7 @@ impl Worker {
                 counters,
                 dead_letter,
                 trouble: Throttle::default(),
+                silence: Throttle::default(),
             },
             in_flight: Flights::new(setup.deadline.unwrap_or(lease_timeout), lease_timeout / 3),
             setup,

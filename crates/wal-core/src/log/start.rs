@@ -1,0 +1,65 @@
+//! From what recovery found to an open log's state.
+
+use std::collections::VecDeque;
+
+use super::flush::Writer;
+use super::state::State;
+use super::{Directory, fill, room};
+use crate::fs::Handle;
+use crate::segment::Place;
+use crate::{Gap, Latencies, LogId, Position, Segment};
+
+/// What recovery hands over.
+pub(crate) struct Start {
+    pub log: LogId,
+    pub segments: Vec<Segment>,
+    pub gaps: Vec<Gap>,
+    pub spares: Vec<Place>,
+    pub end: Position,
+    /// The last segment, if appends go on in it.
+    pub tail: Option<Handle>,
+    pub next_file: u64,
+    pub next_record: u64,
+    pub directories: Vec<Directory>,
+}
+
+pub(super) fn initial_state(start: &mut Start) -> State {
+    let (segments, spares) =
+        (std::mem::take(&mut start.segments), std::mem::take(&mut start.spares));
+    let active = segments.last().filter(|_| start.tail.is_some());
+    let places = || segments.iter().map(|segment| &segment.place).chain(&spares);
+    let file = start.tail.take().zip(active.map(|active| active.header));
+    State {
+        sealed_below: active.map_or(start.next_file, Segment::id),
+        active_room: active.map_or(0, |active| active.header.data_end() - active.end.offset),
+        next_file: start.next_file,
+        next_record: start.next_record,
+        queue: VecDeque::new(),
+        queued_bytes: 0,
+        writer: Some(Writer {
+            file,
+            committed: start.end,
+            synced: start.end,
+            next_sync: None,
+            company: None,
+        }),
+        synced: start.end,
+        failing: None,
+        closed: false,
+        syncs: Latencies::default(),
+        reserved: room::Reserved::default(),
+        file_bytes: places().map(|place| place.size).sum(),
+        files: places().count(),
+        paths: places().map(|place| place.path.clone()).collect(),
+        trash: spares.iter().filter(|place| place.suspect).cloned().collect(),
+        spares: spares.iter().filter(|place| !place.suspect).cloned().collect(),
+        released: VecDeque::new(),
+        wanted: 0,
+        stunted: None,
+        ceiling: fill::Ceiling::default(),
+        avoid_until: vec![None; start.directories.len()],
+        directories_in_use: start.directories.iter().filter(|dir| dir.joined).count() as u32,
+        room_changed: None,
+        segments: segments.into_iter().map(|segment| (segment.id(), segment)).collect(),
+    }
+}
