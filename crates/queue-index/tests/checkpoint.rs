@@ -54,6 +54,7 @@ fn power_loss_at_any_step_leaves_the_last_synced_checkpoint_or_a_later_one() {
                 }
             }
             sim.disk().restart();
+            assert!(step > 0 || synced.is_none(), "the power was not cut");
             let found = stored(&sim);
             assert!(found.as_ref().map(|found| found.lost) >= synced, "seed {seed}, step {step}");
             assert!(found.is_none_or(|found| found == checkpoint(found.lost)));
@@ -125,4 +126,35 @@ fn a_new_file_that_could_not_be_locked_is_taken_up_by_the_next_sync() {
     sim.disk().heal();
     file.sync(|| checkpoint(1)).unwrap();
     assert_eq!(stored(&sim), Some(checkpoint(1)));
+}
+
+#[test]
+fn the_first_sync_after_an_opening_leaves_the_newest_slot_as_it_was() {
+    let sim = Simulation::new(5);
+    let read = || CheckpointFile::read(&sim.environment(), Path::new(PATH)).unwrap();
+    assert!(!read().exists);
+    let file = open(&sim).unwrap();
+    (0..2).for_each(|version| file.sync(|| checkpoint(version)).unwrap());
+    drop(file);
+    let before = sim.disk().content(PATH).unwrap();
+    open(&sim).unwrap().sync(|| checkpoint(2)).unwrap();
+
+    // With all that changed torn, the checkpoint that was found must still be there.
+    let mut torn = sim.disk().content(PATH).unwrap();
+    let slots = torn.chunks_mut(64 << 10).zip(before.chunks(64 << 10));
+    slots.filter(|(after, before)| after != before).for_each(|(after, _)| after.fill(0));
+    sim.disk().set_content(PATH, Some(torn));
+    let found = read();
+    assert_eq!((found.exists, found.unreadable_slots), (true, 2));
+    assert_eq!(found.checkpoint, Some(checkpoint(1)));
+}
+
+#[test]
+fn a_checkpoint_that_just_fits_forgets_nothing() {
+    let mut index = Index::restore(0, (0..2400).map(|n| 2 * n..2 * n + 1).collect(), []);
+    let checkpoint = Checkpoint::of(&index);
+    assert!(!checkpoint.forgetful && checkpoint.done == *index.done());
+    assert!(checkpoint.live_files.is_empty() && !checkpoint.done.is_empty());
+    index.finish(9000..9001);
+    assert!(Checkpoint::of(&index).forgetful);
 }

@@ -199,3 +199,16 @@ fn a_checkpoint_that_can_be_neither_written_nor_deleted_invents_no_loss(
     disk.set_content(fixture.options.file.checkpoint_path(), stale);
     assert_eq!(fixture.kill(channel).stats().lost, 0);
 }
+
+#[test]
+fn a_drained_file_is_free_at_once_however_seldom_commits_are_synced() {
+    let mut fixture = Fixture::new(File).unbounded();
+    fixture.options.file.ack_sync_interval = Duration::from_secs(3600);
+    fixture.options.file.max_disk_bytes = FileOptions::CHECKPOINT_BYTES + 2 * SEGMENT;
+    let channel = fixture.open();
+    put(&*channel, 0..80);
+    fixture.sim.run_for(WAIT);
+    deliver(&*channel, 40);
+    channel.put(batch(80..90), Duration::from_millis(500)).unwrap();
+    assert_eq!(drain(&*channel), seq(40..90));
+}

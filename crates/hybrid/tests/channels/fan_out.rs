@@ -46,3 +46,20 @@ fn a_full_optional_channel_is_not_waited_for() {
     receipts.required[0].1.acknowledged().unwrap();
     assert_eq!((drain(&*file), drain(&*spare)), (seq(0..5), seq(0..5)));
 }
+
+#[tokio::test]
+async fn an_awaited_one_puts_in_all_or_gives_up() {
+    let dir = tempfile::tempdir().unwrap();
+    let channels = [Kind::File, Kind::Memory].map(|kind| Fixture::real(kind, dir.path()).open());
+    put(&*channels[1], 0..CAPACITY - 5);
+    for is_taken in [true, false] {
+        let mut fan_out = FanOut::default();
+        channels.iter().for_each(|channel| fan_out.required(&**channel, batch(0..5)));
+        match fan_out.put_async(async {}).await {
+            Ok(put) => assert!(is_taken && put.required.len() == 2),
+            Err(refused) => assert!(!is_taken && refused.channel == 1),
+        }
+    }
+    channels[0].save().unwrap();
+    assert_eq!(channels.each_ref().map(|channel| channel.stats().depth), [5, CAPACITY]);
+}

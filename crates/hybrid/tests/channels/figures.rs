@@ -106,3 +106,32 @@ fn every_event_is_in_one_counter() {
     let tx::Stats { recovered, put, taken, lost, dropped, depth, .. } = channel.stats();
     assert_eq!([recovered, put, taken, lost, dropped, depth], [100, 20, 30, 10, 5, 75]);
 }
+
+#[rstest]
+fn attempts_count_whatever_comes_of_them(#[values(Memory, File, Hybrid)] kind: Kind) {
+    let channel = Fixture::new(kind).open();
+    put(&*channel, 0..CAPACITY);
+    channel.put(batch(0..7), WAIT).unwrap_err();
+    take(&*channel, 9).rollback();
+    // A take has at least one event, whatever its limit.
+    let one = take(&*channel, 0);
+    assert_eq!(one.batches(), [batch(0..1)]);
+    let stats = channel.stats();
+    assert_eq!((stats.capacity, stats.put_attempts, stats.take_attempts), (CAPACITY, 107, 10));
+    assert_eq!(stats.syncs, stats.sync_latency.count());
+}
+
+#[test]
+fn failed_reads_and_checkpoints_are_counted() {
+    use wal_core::sim::Fault;
+
+    let fixture = Fixture::new(File);
+    put(&*fixture.open(), 0..50);
+    let channel = fixture.open();
+    let first = take(&*channel, 40);
+    fixture.sim.disk().inject(|_| Some(Fault::Io));
+    assert!(channel.take(Size::events(1), WAIT).is_err() && first.commit().is_err());
+    let stats = channel.stats();
+    assert!(stats.read_errors == 1 && stats.checkpoint_errors > 0, "{stats:?}");
+    assert!(stats.oldest_age.is_some(), "an age is shown though none can be read");
+}

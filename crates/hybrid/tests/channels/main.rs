@@ -6,6 +6,8 @@ mod durable;
 mod fan_out;
 mod figures;
 mod fill_limit;
+mod memory_use;
+mod reports;
 mod threads;
 mod tiers;
 

@@ -214,3 +214,34 @@ fn waiting_for_memory_creates_no_files() {
     let refused = channel.reserve(Size { events: 1, bytes: 24_000 }, WAIT);
     assert!(matches!(refused, Err(PutError::Full(_))));
 }
+
+#[test]
+fn a_backlog_that_is_done_in_too_many_pieces_is_taken_in_order() {
+    let mut fixture = Fixture::new(Hybrid).unbounded();
+    fixture.options.drain = Drain::LiveFirst { threshold: 0, backlog_share: 1 };
+    fixture.options.file.max_batch_events = 3000;
+    let channel = fixture.open();
+    channel.put(Batch::from_iter(["1"; 3000]), WAIT).unwrap();
+    let backlog = take(&*channel, 3000);
+    assert_eq!(backlog.len(), 3000);
+    put(&*channel, 2..3);
+    backlog.commit_only((0..3000).step_by(2).map(|index| index..index + 1)).unwrap();
+    assert_eq!(numbers(&take(&*channel, 1)), [1]);
+}
+
+#[test]
+fn a_failing_disk_is_tried_ever_more_slowly_and_a_save_outlasts_a_short_failure() {
+    let fixture = Fixture::new(HybridAckMemory);
+    let channel = fixture.open();
+    drop(offer(&*channel, 0..1));
+    fail_segment_writes(&fixture, 2);
+    channel.save().unwrap();
+
+    drop(offer(&*channel, 1..2));
+    fixture.sim.disk().inject(|call| (call.operation == Operation::Sync).then_some(Fault::Io));
+    fixture.sim.run_for(Duration::from_secs(20));
+    assert!(channel.stats().write_errors < 40);
+    fixture.sim.disk().heal();
+    fixture.sim.run_for(WAIT);
+    assert_eq!(drain(&*fixture.kill(channel)), [0, 1]);
+}

@@ -99,6 +99,20 @@ fn a_reader_written_from_the_specification_reads_the_golden_channel(
     assert_eq!(second_reader::waiting_events(&golden(name)), waiting());
 }
 
+#[test]
+fn fields_come_back_at_every_length_at_which_their_prefix_grows() {
+    for length in [127, 128, 16_383, 16_384] {
+        let (value, mut builder) = ("v".repeat(length), BatchBuilder::with_capacity(9));
+        assert!(builder.is_empty());
+        builder.push([("name", &value)], b"body");
+        assert!(!builder.is_empty());
+        let (size, batch) = (builder.size(), builder.finish());
+        let event = batch.events().next().unwrap();
+        assert_eq!((event.header("name"), event.body()), (Some(&*value), &b"body"[..]));
+        assert_eq!(size, batch.size());
+    }
+}
+
 /// With `NEW_GOLDEN=DIR`, also leaves the samples there, for a new version's golden files.
 #[rstest]
 fn the_same_reader_reads_what_this_version_writes(#[values("plain", "packed")] name: &str) {

@@ -116,3 +116,46 @@ fn the_largest_transaction_fits_and_a_larger_one_is_refused() {
     let error = log.append([vec![0; limit]].into_iter().collect()).unwrap_err();
     assert!(matches!(error, Error::TooLarge { .. }), "{error}");
 }
+
+#[test]
+fn a_cursor_follows_its_own_segment_alone() {
+    let log = Fixture::new(6).open();
+    fill(&log, 0..1);
+    let mut cursor = log.read(&log.segments()[0], Position::default()).unwrap();
+    assert_eq!(cursor.by_ref().count(), 1);
+    fill(&log, 1..30);
+    let segments = log.segments();
+    cursor.follow(&segments[1]);
+    assert_eq!(cursor.by_ref().count(), 0);
+    cursor.follow(&segments[0]);
+    assert_eq!((cursor.by_ref().count(), cursor.position()), (22, segments[0].end()));
+}
+
+#[test]
+fn an_awaited_commit_gives_its_place() {
+    let fixture = Fixture::new(7);
+    let log = fixture.open();
+    fill(&log, 0..2);
+    let commit = log.append(records([2])).unwrap().wait_async();
+    assert_eq!(fixture.sim.environment().scheduler.block_on(commit).unwrap().record, 2);
+    assert_eq!(log.usage().syncs, 3);
+}
+
+#[test]
+fn only_what_is_still_queued_counts_against_the_queues_limit() {
+    let dir = tempfile::tempdir().unwrap();
+    let log = Log::recover(&Options::new(dir.path()), None).unwrap().resume().unwrap();
+    let large = Records::from_iter([vec![0; 35 << 20]]);
+    let starts = [(); 2].map(|()| log.append(large.clone()).unwrap().wait().unwrap().record);
+    assert_eq!(starts, [0, 1]);
+}
+
+#[rstest]
+#[case(|own: &mut Options| own.directories.clear(), "at least one directory")]
+#[case(|own: &mut Options| own.segment_bytes = 4096, "is outside 16384 to")]
+#[case(|own: &mut Options| own.max_bytes = 2 * SEGMENT - 1, "cannot hold two segments")]
+fn a_bad_option_is_refused(#[case] change: fn(&mut Options), #[case] reason: &str) {
+    let mut fixture = Fixture::new(8);
+    change(&mut fixture.options);
+    assert!(fixture.try_open().unwrap_err().to_string().contains(reason));
+}

@@ -1,6 +1,10 @@
 //! The log, through its public interface.
 
+mod aside;
 mod commit;
+mod disks;
+mod forged;
+mod records;
 mod recovery;
 mod replay;
 mod space;

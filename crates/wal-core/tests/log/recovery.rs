@@ -21,6 +21,7 @@ fn committed_records_survive_power_loss_at_any_step() {
             assert!([committed, committed + 3].contains(&(found.len() as u64)), "step {step}");
             assert_eq!(found, Vec::from_iter(0..found.len() as u64), "step {step}");
             if finished {
+                assert!(step > 60, "the power was cut only {step} times");
                 break;
             }
         }
@@ -174,9 +175,22 @@ fn an_absent_directory_is_an_error_and_not_a_loss() {
     fill(&fixture.open(), 0..80);
     fixture.sim.disk().set_content("/second", None);
     assert!(matches!(
-        fixture.try_open(),
-        Err(Error::DirectoryMissing { expected: 2, found: 1, .. })
+            fixture.try_open(),
+            Err(Error::DirectoryMissing { expected: 2, found: 1, empty, .. }) if empty == [PathBuf::from("/second")]
     ));
+    Log::recover(&fixture.options, None).unwrap().accept_missing_directory().resume().unwrap();
+}
+
+#[test]
+fn under_an_open_log_a_deleted_file_is_damage_and_an_absent_directory_is_not() {
+    let fixture = Fixture::new(13);
+    let log = fixture.open();
+    fill(&log, 0..30);
+    let first = log.segments().remove(0);
+    fixture.sim.disk().set_content(first.path(), None);
+    assert_eq!(read_all(&log).1[0].records, first.records());
+    fixture.sim.disk().set_content("/log", None);
+    assert!(matches!(log.read(&first, first.start()), Err(Error::Io { .. })));
 }
 
 #[test]

@@ -116,6 +116,72 @@ fn a_log_down_to_one_file_on_a_full_disk_reuses_it() {
     assert_eq!(intact(&log), [99]);
 }
 
+#[test]
+fn the_active_segment_cannot_be_released() {
+    let log = Fixture::new(1).open();
+    fill(&log, 0..1);
+    assert!(!log.release(log.segments()[0].id()));
+    assert_eq!(intact(&log), [0]);
+}
+
+#[test]
+fn the_first_two_segments_are_claimed_whatever_the_floor_and_no_third() {
+    let mut fixture = Fixture::new(1);
+    fixture.options.min_free_bytes = u64::MAX;
+    let log = fixture.open();
+    (0..200).find_map(|n| commit(&log, [n]).err()).unwrap();
+    assert_eq!(log.usage().files, 2);
+}
+
+#[test]
+fn a_directory_whose_write_failed_is_avoided_for_a_while() {
+    let mut fixture = Fixture::new(1);
+    fixture.options.directories = ["/roomy", "/small"].map(PathBuf::from).to_vec();
+    let disk = fixture.sim.disk();
+    disk.set_volume_size("/small", 1 << 20);
+    let mut once = Some(Fault::Io);
+    disk.inject(move |call| once.take_if(|_| call.operation == Operation::Allocate));
+    let log = fixture.open();
+    fill(&log, 0..60);
+    assert_eq!(disk.used_bytes("/roomy"), 0);
+    fixture.sim.run_for(Duration::from_secs(30));
+    fill(&log, 60..120);
+    assert!(disk.used_bytes("/roomy") > 0);
+}
+
+#[test]
+fn a_reservation_keeps_its_room_when_another_of_its_size_is_dropped() {
+    let mut fixture = Fixture::new(1);
+    fixture.options.max_bytes = 4 * SEGMENT;
+    let log = fixture.open();
+    let reserve = |count| {
+        let _ = log.try_reserve(records(0..count).bytes());
+        fixture.settle();
+        log.try_reserve(records(0..count).bytes()).ok()
+    };
+    let (kept, dropped) = (reserve(15).unwrap(), reserve(15).unwrap());
+    drop(dropped);
+    // Small ones that are appended first leave the ends of segments, in which it would not fit.
+    let small: Vec<_> = std::iter::from_fn(|| reserve(1)).collect();
+    for room in small {
+        log.append_reserved(room, records([0])).unwrap().wait().unwrap();
+    }
+    log.append_reserved(kept, records(0..15)).unwrap().wait().unwrap();
+}
+
+#[test]
+fn the_only_file_is_not_sealed_under_a_reservation() {
+    let fixture = Fixture::new(6);
+    fill(&fixture.open(), 0..1);
+    fixture.sim.disk().set_content("/log/segment-000002.wal", None);
+    fixture.sim.disk().set_volume_size("/", 0);
+    let log = fixture.open();
+    let room = log.try_reserve(records(0..10).bytes()).unwrap();
+    commit(&log, 0..20).unwrap_err();
+    log.append_reserved(room, records(1..11)).unwrap().wait().unwrap();
+    assert_eq!(intact(&log), Vec::from_iter(0..11));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: proptest::test_runner::RngSeed::Fixed(1),

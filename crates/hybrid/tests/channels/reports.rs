@@ -1,0 +1,192 @@
+//! What a channel on disk tells of its losses, and when it refuses to open.
+
+use std::sync::{Arc, Mutex};
+
+use rstest::rstest;
+use tx::{FileOptions, Keys, StorageError, tools};
+use wal_core::sim::{Fault, Operation};
+
+use crate::Kind::*;
+use crate::*;
+
+const CHECKPOINT: &str = "/channel/queue.checkpoint";
+
+fn segment(place: u32) -> String {
+    format!("/channel/segment-{place:06}.wal")
+}
+
+/// A closed channel with 200 events, 40 in each segment.
+fn backlog() -> Fixture {
+    let fixture = Fixture::new(File).unbounded();
+    put(&*fixture.open(), 0..200);
+    fixture
+}
+
+/// Opens and drains the channel, and gives what it says meanwhile.
+fn notices(fixture: &mut Fixture) -> Vec<String> {
+    let heard = Arc::new(Mutex::new(Vec::new()));
+    let own = Arc::clone(&heard);
+    fixture
+        .options
+        .file
+        .on_notice(move |notice| own.lock().expect("none panics").push(notice.to_string()));
+    drain(&*fixture.open());
+    heard.lock().expect("none panics").clone()
+}
+
+fn flip(fixture: &Fixture, path: &str, at: usize) {
+    let mut bytes = fixture.sim.disk().content(path).expect("the file exists");
+    bytes[at] ^= 1;
+    fixture.sim.disk().set_content(path, Some(bytes));
+}
+
+fn try_open(fixture: &Fixture) -> Result<FileChannel, StorageError> {
+    FileChannel::open(&fixture.options.file)
+}
+
+#[rstest]
+#[case(2..3, "40 events lost, numbered 40 to 79: segment 2 is missing")]
+#[case(2..4, "80 events lost, numbered 40 to 119: segments with IDs from 2 to 3 are missing")]
+fn missing_segments_are_named_once(#[case] places: Range<u32>, #[case] expected: &str) {
+    assert_eq!(notices(&mut Fixture::new(File)), [""; 0]);
+    let mut fixture = backlog();
+    places.for_each(|place| fixture.sim.disk().set_content(segment(place), None));
+    assert_eq!(notices(&mut fixture), [expected]);
+    assert_eq!(notices(&mut fixture), [""; 0]);
+}
+
+#[rstest]
+#[case::absent(|own: &Fixture| own.sim.disk().set_content(CHECKPOINT, None), "replaying all 200 events")]
+#[case::damaged(|own: &Fixture| flip(own, CHECKPOINT, 9), "part of /channel/queue.checkpoint is unreadable")]
+fn without_a_whole_checkpoint_a_loss_is_in_doubt(
+    #[case] harm: fn(&Fixture),
+    #[case] expected: &str,
+) {
+    let mut fixture = backlog();
+    harm(&fixture);
+    flip(&fixture, &segment(1), 5000);
+    let notices = notices(&mut fixture);
+    assert!(notices[0].contains(expected), "{notices:?}");
+    assert!(
+        notices[1].starts_with("10 events lost (possibly delivered), numbered 0 to 9"),
+        "{notices:?}"
+    );
+}
+
+#[rstest]
+fn a_checkpoint_is_stale_once_it_is_two_segments_behind(#[values(1, 2)] behind: u64) {
+    let mut fixture = backlog();
+    let stale = fixture.sim.disk().content(CHECKPOINT);
+    put(&*fixture.open(), 200..200 + 40 * behind);
+    fixture.sim.disk().set_content(CHECKPOINT, stale);
+    fixture.sim.disk().set_content(segment(2), None);
+    assert_eq!(notices(&mut fixture)[0].contains("possibly delivered"), behind == 2);
+}
+
+#[test]
+fn a_forgetful_checkpoint_takes_no_drained_file_for_lost() {
+    let mut fixture = Fixture::new(File).unbounded();
+    fixture.options.file.max_batch_events = 10_000;
+    let channel = fixture.open();
+    // A segment each. The second is drained, and its one event is the smallest done range.
+    let large = || Batch::from_iter([[0; 24_000]]);
+    let small = || Batch::from_iter(std::iter::repeat_n(b"", 4000));
+    for batch in [large(), large(), large(), small(), small()] {
+        channel.put(batch, WAIT).unwrap();
+    }
+    let [first, second, third] = [(); 3].map(|()| take(&*channel, 1));
+
+    for many in [(); 2].map(|()| take(&*channel, 4000)) {
+        many.commit_only((0..4000).step_by(3).map(|start| start + 1..start + 3)).unwrap();
+    }
+    second.commit().unwrap();
+    drop((first, third));
+    channel.close().unwrap();
+    // A released segment whose header is gone too.
+    fixture.sim.disk().set_content(segment(2), None);
+    assert_eq!(fixture.open().stats().lost, 0);
+}
+
+#[test]
+fn totals_of_lost_and_dropped_events_outlast_restarts() {
+    let fixture = backlog();
+    for place in [4, 5] {
+        fixture.sim.disk().set_content(segment(place), None);
+        let channel = try_open(&fixture).unwrap();
+        tools::drop_events(&channel, take(&channel, 3)).unwrap();
+    }
+    let found = tools::Inspection::take(&fixture.options.file).unwrap().unwrap();
+    assert_eq!((found.lost, found.dropped, found.depth()), (80, 6, 114));
+}
+
+#[test]
+fn a_directory_may_leave_the_list_only_once_nothing_in_it_waits() {
+    let mut fixture = Fixture::new(File).unbounded();
+    let disk = fixture.sim.disk().clone();
+    let [both, second] =
+        [&["/a", "/b"][..], &["/b"]].map(|dirs| dirs.iter().map(Into::into).collect::<Vec<_>>());
+    fixture.options.file.data_dirs = both.clone();
+    disk.set_volume_size("/a", 4 * SEGMENT);
+    disk.set_volume_size("/b", 3 * SEGMENT);
+    put(&*fixture.open(), 0..200);
+
+    fixture.options.file.data_dirs = second.clone();
+    assert!(matches!(try_open(&fixture), Err(StorageError::DirectoryMissing { .. })));
+    fixture.options.file.data_dirs = both;
+    assert_eq!(drain(&*fixture.open()), seq(0..200));
+
+    // One that is still listed may only be unmounted.
+    disk.set_content("/a", None);
+    assert!(matches!(try_open(&fixture), Err(StorageError::DirectoryMissing { .. })));
+    fixture.options.file.data_dirs = second;
+    assert_eq!(try_open(&fixture).unwrap().stats().lost, 0);
+}
+
+#[test]
+fn it_does_not_open_without_the_key_of_its_oldest_event() {
+    let mut fixture = Fixture::new(File).unbounded();
+    put(&*fixture.open(), 0..50);
+    fixture.options.file.keys = Keys::default().with_active(&[7; 32]);
+    put(&*fixture.open(), 50..60);
+    fixture.options.file.keys = Keys::default();
+    assert_eq!(deliver(&*fixture.open(), 50), seq(0..50));
+    assert!(matches!(try_open(&fixture), Err(StorageError::KeyMissing { .. })));
+}
+
+#[test]
+fn the_file_of_another_channel_is_the_one_that_is_blamed() {
+    let sim = Simulation::new(2);
+    let other = Fixture::at(File, Path::new("/other"), sim.environment(), sim);
+    put(&*other.open(), 0..1);
+    for name in ["queue.checkpoint", "segment-000001.wal"] {
+        let fixture = backlog();
+        let path = format!("/channel/{name}");
+        fixture.sim.disk().set_content(&path, other.sim.disk().content(format!("/other/{name}")));
+        let error = try_open(&fixture).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("{path} belongs to log")), "{error}");
+    }
+}
+
+#[test]
+fn a_new_channel_does_not_start_without_a_checkpoint() {
+    let fixture = Fixture::new(File);
+    fixture.sim.disk().inject(|call| {
+        (call.operation == Operation::Write && call.path == Path::new(CHECKPOINT))
+            .then_some(Fault::Io)
+    });
+    assert!(matches!(try_open(&fixture), Err(StorageError::Io { action: "write", .. })));
+}
+
+#[rstest]
+#[case(|own: &mut FileOptions| own.max_disk_bytes = 2 * SEGMENT, "less than two segments and the checkpoint")]
+#[case(|own: &mut FileOptions| own.capacity = 0, "must be above zero")]
+#[case(|own: &mut FileOptions| own.lease_timeout = Duration::ZERO, "must be above zero")]
+fn a_bad_option_is_refused_before_any_file_is_made(
+    #[case] change: fn(&mut FileOptions),
+    #[case] reason: &str,
+) {
+    let mut fixture = Fixture::new(File);
+    change(&mut fixture.options.file);
+    assert!(try_open(&fixture).unwrap_err().to_string().contains(reason));
+    assert!(fixture.sim.disk().files().is_empty());
+}
