@@ -188,3 +188,15 @@ fn a_memory_batch_is_safe_only_when_all_of_it_is_delivered() {
     assert_eq!(channel.close().unwrap_err().to_string(), "2 undelivered events are only in memory");
     assert!(matches!(stranded.safe(), Err(PutError::Closed)));
 }
+
+#[rstest]
+fn the_largest_batch_that_a_channel_names_fits(
+    #[values(Memory, File, Hybrid, HybridNoMemory)] kind: Kind,
+) {
+    let mut fixture = Fixture::new(kind);
+    fixture.options.byte_capacity = 10_000;
+    let channel = fixture.open();
+    let body = vec![b'0'; (channel.max_batch().bytes - Size::EVENT_OVERHEAD) as usize];
+    channel.put(Batch::from_iter([body]), WAIT).unwrap();
+    assert_eq!(drain(&*channel), [0]);
+}

@@ -154,3 +154,13 @@ fn a_fan_out_keeps_within_the_share_of_every_channel() {
     assert!(matches!(put.missed[..], [(1, PutError::Full(Bound::Share(_)))]));
     assert_eq!((busy.stats().depth, idle.stats().depth), (80, 5));
 }
+
+#[rstest]
+fn room_that_is_only_reserved_counts_against_the_share(#[values(File, HybridNoMemory)] kind: Kind) {
+    let mut fixture = Fixture::new(kind).unbounded();
+    fixture.options.file.max_disk_bytes = FileOptions::CHECKPOINT_BYTES + 4 * SEGMENT;
+    let channel = fixture.open();
+    let reserve = || channel.reserve_within(batch(0..2).size(), FillLimit::percent(20)?, WAIT).ok();
+    // A fifth of four segments' 98,304 bytes, at 1,058 for each.
+    assert_eq!(Vec::from_iter(std::iter::from_fn(reserve)).len(), 18);
+}

@@ -76,3 +76,35 @@ fn at_most_64_mebibytes_are_on_their_way_to_the_disk(#[values(File, HybridNoMemo
         assert!(matches!(reserve(1, 0), Err(PutError::Full(Bound::Writing))), "{sizes:?}");
     }
 }
+
+#[test]
+fn events_that_are_still_in_memory_are_not_lost_with_their_file() {
+    let fixture = Fixture::new(File);
+    put(&*fixture.open(), 0..20);
+    let channel = fixture.open();
+    put(&*channel, 20..30);
+    let path = "/channel/segment-000001.wal";
+    fixture.sim.disk().set_content(path, Some(vec![0; SEGMENT as usize]));
+    assert_eq!((drain(&*channel), channel.stats().lost), (seq(20..30), 20));
+}
+
+#[test]
+fn no_descriptor_keeps_the_space_of_a_drained_file() {
+    let dir = tempfile::tempdir().unwrap();
+    let fixture = Fixture::real(File, dir.path());
+    put(&*fixture.open(), 0..50);
+    let first = dir.path().canonicalize().unwrap().join("segment-000001.wal");
+    let is_open = || {
+        let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+        descriptors.filter_map(|entry| entry.path().read_link().ok()).any(|path| path == first)
+    };
+    let channel = fixture.open();
+    let all = take(&*channel, 40);
+    assert!(is_open());
+    all.commit().unwrap();
+    let start = std::time::Instant::now();
+    while is_open() {
+        assert!(start.elapsed() < LEASE, "it stays open");
+        std::thread::yield_now();
+    }
+}

@@ -152,4 +152,15 @@ mod tests {
         assert!(file.sync().is_err_and(|error| error.to_string().contains("cut short")));
         file.sync()
     }
+
+    #[test]
+    fn without_fallocate_a_file_is_extended_and_keeps_its_content() -> io::Result<()> {
+        let mut file = tempfile::tempfile()?;
+        io::Write::write_all(&mut file, b"kept")?;
+        let (file, mut start) = (OsFile { file, least_size: AtomicU64::new(0) }, [1; 5]);
+        file.extend_with_zeros((2 << 20) + 7)?;
+        file.read_at(&mut start, 0)?;
+        assert_eq!((file.size()?, &start), ((2 << 20) + 7, b"kept\0"));
+        Ok(())
+    }
 }

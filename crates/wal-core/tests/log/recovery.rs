@@ -238,3 +238,43 @@ fn numbering_works_near_the_top_of_its_range_and_ends_with_an_error() {
     let error = (0..).find_map(|n| commit(&log, [n]).err()).unwrap();
     assert!(error.to_string().contains("used up"), "{error}");
 }
+
+#[test]
+fn a_release_that_a_killed_process_left_unsynced_is_synced_by_the_opening() {
+    for seed in 0..20 {
+        let fixture = Fixture::new(seed);
+        let (log, disk) = (fixture.open(), fixture.sim.disk());
+        fill(&log, 0..30);
+        fixture.settle();
+        disk.inject(|call| (call.operation == Operation::Sync).then_some(Fault::Kill));
+        assert!(log.release(1));
+        drop(log);
+        disk.restart();
+
+        let log = fixture.open();
+        assert_eq!(intact(&log), Vec::from_iter(23..30));
+        disk.cut_power();
+        drop(log);
+        disk.restart();
+        assert_eq!(intact(&fixture.open()), Vec::from_iter(23..30), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_tail_that_fails_at_the_opening_is_read_and_never_reused() {
+    let fixture = Fixture::new(14);
+    fill(&fixture.open(), 0..1);
+    let disk = fixture.sim.disk();
+    disk.inject(|call| {
+        (call.operation == Operation::Sync && call.path.ends_with("segment-000001.wal"))
+            .then_some(Fault::Io)
+    });
+    let log = fixture.open();
+    disk.heal();
+    fill(&log, 1..2);
+    assert_eq!(intact(&log), [0, 1]);
+    fixture.settle();
+    assert!(log.release(1));
+    fixture.settle();
+    assert_eq!(disk.content("/log/segment-000001.wal"), None);
+}

@@ -150,23 +150,23 @@ fn a_directory_whose_write_failed_is_avoided_for_a_while() {
 }
 
 #[test]
-fn a_reservation_keeps_its_room_when_another_of_its_size_is_dropped() {
-    let mut fixture = Fixture::new(1);
-    fixture.options.max_bytes = 4 * SEGMENT;
-    let log = fixture.open();
-    let reserve = |count| {
-        let _ = log.try_reserve(records(0..count).bytes());
-        fixture.settle();
-        log.try_reserve(records(0..count).bytes()).ok()
+fn a_reservation_that_is_dropped_leaves_no_trace() {
+    let small_ones_beside = |kept: usize, dropped: usize| {
+        let mut fixture = Fixture::new(1);
+        fixture.options.max_bytes = 4 * SEGMENT;
+        let log = fixture.open();
+        let reserve = |count| {
+            (0..3).find_map(|_| {
+                fixture.settle();
+                log.try_reserve(records(0..count).bytes()).ok()
+            })
+        };
+        let mut large: Vec<_> = (0..kept + dropped).map(|_| reserve(12).unwrap()).collect();
+        large.truncate(kept);
+        Vec::from_iter(std::iter::from_fn(|| reserve(1))).len()
     };
-    let (kept, dropped) = (reserve(15).unwrap(), reserve(15).unwrap());
-    drop(dropped);
-    // Small ones that are appended first leave the ends of segments, in which it would not fit.
-    let small: Vec<_> = std::iter::from_fn(|| reserve(1)).collect();
-    for room in small {
-        log.append_reserved(room, records([0])).unwrap().wait().unwrap();
-    }
-    log.append_reserved(kept, records(0..15)).unwrap().wait().unwrap();
+    assert_eq!(small_ones_beside(1, 1), small_ones_beside(1, 0));
+    assert_eq!(small_ones_beside(0, 2), small_ones_beside(0, 0));
 }
 
 #[test]
@@ -180,6 +180,26 @@ fn the_only_file_is_not_sealed_under_a_reservation() {
     commit(&log, 0..20).unwrap_err();
     log.append_reserved(room, records(1..11)).unwrap().wait().unwrap();
     assert_eq!(intact(&log), Vec::from_iter(0..11));
+}
+
+#[test]
+fn a_reservation_that_needs_the_last_spare_has_the_next_one_claimed() {
+    let fixture = Fixture::new(1);
+    let log = fixture.open();
+    fill(&log, 0..20);
+    fixture.settle();
+    let _room = log.try_reserve(records(0..10).bytes()).unwrap();
+    fixture.settle();
+    assert_eq!(log.usage().files, 3);
+}
+
+#[test]
+fn padding_spares_the_last_header_of_a_segment_of_an_odd_size() {
+    let mut fixture = Fixture::new(1);
+    fixture.options.segment_bytes = SEGMENT + 100;
+    let largest = vec![b'0'; fixture.options.max_transaction_bytes() as usize - 4];
+    fixture.open().append(Records::from_iter([largest])).unwrap().wait().unwrap();
+    assert!(Log::recover(&fixture.options, None).unwrap().survey().damaged_headers.is_empty());
 }
 
 proptest! {
