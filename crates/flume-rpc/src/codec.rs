@@ -2,9 +2,10 @@
 
 use tx::Batch;
 
+use crate::events::Read;
 use crate::frame::Frames;
 use crate::thrift::Dialect;
-use crate::{avro, thrift};
+use crate::{Answer, Error, Limits, avro, thrift};
 
 /// A reply holds a status or an error's text, and at first the server's protocol.
 const MAX_REPLY_BYTES: usize = 1 << 20;
@@ -32,71 +33,6 @@ impl Protocol {
     }
 }
 
-/// The most that a server takes.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Limits {
-    /// The bytes in one call. Default 64 MiB.
-    pub call_bytes: usize,
-    /// The bytes in one event's body and headers. Default 16 MiB.
-    pub event_bytes: usize,
-    /// The events in one call. Default 1,000,000.
-    pub events: usize,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self { call_bytes: 64 << 20, event_bytes: 16 << 20, events: 1_000_000 }
-    }
-}
-
-/// Why bytes were refused.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// They are not this protocol.
-    #[error("expected {expected} at byte {offset} of a message")]
-    #[non_exhaustive]
-    Malformed {
-        /// What should have been there.
-        expected: &'static str,
-        /// Where, from the start of the message.
-        offset: usize,
-    },
-    /// They exceed a limit.
-    #[error("{what} exceeds the limit of {limit} {unit}")]
-    #[non_exhaustive]
-    TooLarge {
-        /// What is too large.
-        what: &'static str,
-        /// The limit.
-        limit: usize,
-        /// What it counts.
-        unit: &'static str,
-    },
-    /// The call is neither `append` nor `appendBatch`.
-    #[error("there is no call named {0:?}")]
-    UnknownCall(String),
-    /// The stream is not zlib.
-    #[error("the stream is not deflated; both ends must set the same compression-type")]
-    NotDeflated,
-    /// The peer does not speak TLS, is not trusted, or does not trust this end.
-    #[error("TLS failed: {0}")]
-    Tls(String),
-}
-
-/// A server's answer to a call.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Answer {
-    /// The events are stored.
-    Ok,
-    /// They are not, perhaps because a channel is full. The client should try again.
-    Failed,
-    /// The call could not be carried out, for this reason.
-    Error(String),
-}
-
 /// One call to a server.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -109,13 +45,19 @@ pub struct Call {
     pub reply: Reply,
 }
 
+impl Call {
+    fn of<E>(Read { events, single, envelope }: Read<E>, wrap: fn(E) -> Envelope) -> Self {
+        Self { events, single, reply: Reply(wrap(envelope)) }
+    }
+}
+
 /// What is needed to answer one call.
 #[derive(Debug)]
 #[must_use = "a client waits for every call's answer"]
-pub struct Reply(pub(crate) Envelope);
+pub struct Reply(Envelope);
 
 #[derive(Debug)]
-pub(crate) enum Envelope {
+enum Envelope {
     Avro(avro::Envelope),
     Thrift(thrift::Envelope),
 }
@@ -157,10 +99,14 @@ impl CallDecoder {
     pub fn decode(&mut self, input: &mut &[u8]) -> Result<Option<Call>, Error> {
         let Some((serial, message)) = self.frames.next(input)? else { return Ok(None) };
         let handshake = std::mem::take(&mut self.first);
-        match self.protocol.thrift() {
-            None => avro::read_call(serial, &message, handshake, self.limits).map(Some),
-            Some(dialect) => thrift::read_call(dialect, &message, self.limits).map(Some),
-        }
+        Ok(Some(match self.protocol.thrift() {
+            None => {
+                Call::of(avro::read_call(serial, &message, handshake, self.limits)?, Envelope::Avro)
+            }
+            Some(dialect) => {
+                Call::of(thrift::read_call(dialect, &message, self.limits)?, Envelope::Thrift)
+            }
+        }))
     }
 
     /// The bytes of the call that has not arrived whole. Zero means between calls.

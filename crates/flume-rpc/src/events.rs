@@ -2,9 +2,35 @@
 
 use tx::{Batch, BatchBuilder};
 
-use crate::{Error, Limits};
+use crate::Error;
 
 const MAX_HEADERS: usize = 10_000;
+
+/// The most that a server takes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The bytes in one call. Default 64 MiB.
+    pub call_bytes: usize,
+    /// The bytes in one event's body and headers. Default 16 MiB.
+    pub event_bytes: usize,
+    /// The events in one call. Default 1,000,000.
+    pub events: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { call_bytes: 64 << 20, event_bytes: 16 << 20, events: 1_000_000 }
+    }
+}
+
+/// A call as one protocol has read it.
+pub(crate) struct Read<E> {
+    pub events: Result<Batch, Error>,
+    pub single: bool,
+    /// What its reply must repeat.
+    pub envelope: E,
+}
 
 pub(crate) struct Events<'a> {
     limits: Limits,

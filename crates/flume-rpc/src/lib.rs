@@ -23,10 +23,12 @@
 //! # Ok::<(), flume_rpc::Error>(())
 //! ```
 
+mod answer;
 mod avro;
 mod client;
 mod codec;
 mod deflate;
+mod error;
 mod events;
 mod failover;
 mod frame;
@@ -34,12 +36,13 @@ mod input;
 mod layers;
 mod thrift;
 
+pub use answer::Answer;
 #[cfg(feature = "tls")]
 pub use client::ClientTls;
 pub use client::{CallSender, Client, ClientError, ClientOptions, ReplyReceiver};
-pub use codec::{
-    Answer, Call, CallDecoder, CallEncoder, Error, Limits, Protocol, Reply, ReplyDecoder,
-};
+pub use codec::{Call, CallDecoder, CallEncoder, Protocol, Reply, ReplyDecoder};
+pub use error::Error;
+pub use events::Limits;
 pub use failover::{FailoverClient, FailoverError, FailoverOptions, HostOrder};
 pub use layers::{Layers, Nesting};
 #[cfg(feature = "tls")]

@@ -130,6 +130,10 @@ impl Error {
         Self::Refused { path: path.into(), reason }
     }
 
+    pub(crate) fn is_disk_full(&self) -> bool {
+        matches!(self.io_kind(), Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+    }
+
     /// The kind of the underlying I/O error, if there is one.
     pub fn io_kind(&self) -> Option<io::ErrorKind> {
         match self {

@@ -15,6 +15,7 @@ struct Reader {
     declaration: Regex,
     heading: Regex,
     markup: Regex,
+    reexport: Regex,
 }
 
 impl Reader {
@@ -61,6 +62,13 @@ impl Reader {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             if path.is_dir() {
                 self.module(&path, &format!("{prefix}{name}::"), lines)?;
+            } else if name == "index.html" {
+                let page = fs::read_to_string(&path)?;
+                lines.extend(
+                    self.reexport
+                        .captures_iter(&page)
+                        .map(|found| format!("{prefix}{}", self.text(&found[1]))),
+                );
             } else if let [_, item, "html"] = name.split('.').collect::<Vec<_>>()[..] {
                 lines.extend(
                     self.item(&fs::read_to_string(&path)?)
@@ -77,6 +85,7 @@ pub(super) fn check(records: bool) -> Result<()> {
     let reader = Reader {
         declaration: Regex::new(r#"(?s)<pre class="rust item-decl">(.*?)</pre>"#)?,
         heading: Regex::new(r#"(?s)<h([34]) class="code-header">(.*?)</h[34]>"#)?,
+        reexport: Regex::new(r"<code>(pub use .*?)</code>")?,
         markup: Regex::new(r"<summary.*?</summary>|<[^>]*>|ⓘ")?,
     };
     for name in CRATES {

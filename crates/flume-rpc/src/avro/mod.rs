@@ -2,10 +2,10 @@
 
 use tx::Batch;
 
-use crate::events::{Events, is_single};
+use crate::events::{Events, Read, is_single};
 use crate::frame::write_piece;
 use crate::input::{Input, excerpt, write_varint};
-use crate::{Answer, Call, Error, Limits, Reply, codec};
+use crate::{Answer, Error, Limits};
 
 const PROTOCOL: &str = include_str!("protocol.json").trim_ascii_end();
 /// The handshake's `BOTH`, with no protocol, hash or metadata. A protocol's hash varies with its
@@ -64,7 +64,7 @@ pub(crate) fn read_call(
     message: &[u8],
     handshake: bool,
     limits: Limits,
-) -> Result<Call, Error> {
+) -> Result<Read<Envelope>, Error> {
     let input = &mut Input::new(message);
     if handshake {
         input.bytes(16)?;
@@ -79,11 +79,7 @@ pub(crate) fn read_call(
     } else {
         name.and_then(|name| read_events(input, name, limits))
     };
-    Ok(Call {
-        events,
-        single,
-        reply: Reply(codec::Envelope::Avro(Envelope { serial, handshake, ping })),
-    })
+    Ok(Read { events, single, envelope: Envelope { serial, handshake, ping } })
 }
 
 fn read_events<'a>(input: &mut Input<'a>, name: &[u8], limits: Limits) -> Result<Batch, Error> {

@@ -7,10 +7,10 @@ use tx::Batch;
 pub(crate) use wire::Dialect;
 
 use self::wire::{Reader, Type, Writer};
-use crate::events::{Events, is_single};
+use crate::events::{Events, Read, is_single};
 use crate::frame::write_piece;
 use crate::input::{Input, excerpt};
-use crate::{Answer, Call, Error, Limits, Reply, codec};
+use crate::{Answer, Error, Limits};
 
 const CALL: u8 = 1;
 const REPLY: u8 = 2;
@@ -25,13 +25,17 @@ pub(crate) struct Envelope {
     name: String,
 }
 
-pub(crate) fn read_call(dialect: Dialect, message: &[u8], limits: Limits) -> Result<Call, Error> {
+pub(crate) fn read_call(
+    dialect: Dialect,
+    message: &[u8],
+    limits: Limits,
+) -> Result<Read<Envelope>, Error> {
     let mut reader = Reader { dialect, input: Input::new(message) };
     let (CALL, serial, name) = reader.message()? else {
         return Err(reader.input.expected("a call"));
     };
-    let reply = Reply(codec::Envelope::Thrift(Envelope { dialect, serial, name: excerpt(name) }));
-    Ok(Call { events: read_events(&mut reader, name, limits), single: name == b"append", reply })
+    let envelope = Envelope { dialect, serial, name: excerpt(name) };
+    Ok(Read { events: read_events(&mut reader, name, limits), single: name == b"append", envelope })
 }
 
 fn read_events(reader: &mut Reader<'_>, name: &[u8], limits: Limits) -> Result<Batch, Error> {

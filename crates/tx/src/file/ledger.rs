@@ -9,7 +9,6 @@ use queue_index::{Index, PutId, Run};
 use wal_core::task::{Bell, Mutex};
 use wal_core::{Change, Committed, Position, Reservation};
 
-use super::tier::Admission;
 use super::{FileOptions, Notice};
 use crate::parts::{Hub, PendingSync, Shelf, Shelves};
 use crate::{Batch, Stats, StorageError};
@@ -21,6 +20,15 @@ const LANDMARK_SPACING: u64 = 1 << 20;
 /// How soon the checkpoint learns how far the log is synced. Until then, damage to the last
 /// frames looks like a torn tail.
 const TAIL_SYNC_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What becomes of appended events.
+#[derive(Clone, Copy, Debug)]
+pub enum Admission {
+    /// They take this put's room, and are ready.
+    Put(PutId),
+    /// They are a copy of events in memory, and are kept from takers until they leave it.
+    Held,
+}
 
 pub(super) struct Ledger {
     pub options: FileOptions,

@@ -1,7 +1,7 @@
 //! The file channel.
 
 mod keeper;
-mod ledger;
+pub(crate) mod ledger;
 mod notice;
 mod options;
 mod reader;
@@ -19,7 +19,8 @@ pub use options::FileOptions;
 use queue_index::PutId;
 use wal_core::task::Signal;
 
-use self::tier::{Admission, DiskLease, DiskTier, MAX_WRITING_BYTES};
+use self::ledger::Admission;
+use self::tier::{DiskLease, DiskTier, MAX_WRITING_BYTES};
 use crate::parts::{Front, Hub, Settled, Store, Urge, Wait, numbers_at};
 use crate::{
     Batch, Bound, FillLimit, PutError, Receipt, SaveError, Size, Stats, StorageError, TakeError,

@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use queue_index::{CheckpointFile, Counts, LeaseId, PutId, Run};
+use queue_index::{CheckpointFile, Counts, LeaseId, Run};
 use wal_core::task::{Bell, Mutex, Worker};
 use wal_core::{Committed, Log, Position, Reservation, Segment, Survey};
 
-use super::ledger::{Ledger, State};
+use super::ledger::{Admission, Ledger, State};
 use super::reader::Reader;
 use super::rebuild::rebuild;
 use super::{FileOptions, Notice};
@@ -20,15 +20,6 @@ use crate::{
 
 /// The most that batches on their way to the disk may hold in memory, unless one is alone.
 pub const MAX_WRITING_BYTES: u64 = 64 << 20;
-
-/// What becomes of appended events.
-#[derive(Clone, Copy, Debug)]
-pub enum Admission {
-    /// They take this put's room, and are ready.
-    Put(PutId),
-    /// They are a copy of events in memory, and wait for [`DiskTier::hand_over`].
-    Held,
-}
 
 #[derive(Debug)]
 #[doc(hidden)]

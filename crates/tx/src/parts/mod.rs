@@ -21,7 +21,8 @@ use queue_index::{LeaseId, PutId};
 pub(crate) use shelf::{Shelf, Shelves};
 use wal_core::task::Signal;
 
-pub use crate::file::tier::{Admission, DiskLease, DiskTier, MAX_WRITING_BYTES};
+pub use crate::file::ledger::Admission;
+pub use crate::file::tier::{DiskLease, DiskTier, MAX_WRITING_BYTES};
 use crate::{
     Batch, CommitError, FillLimit, PutError, Receipt, SaveError, Size, Stats, StorageError,
     TakeError,

@@ -11,9 +11,6 @@ const FRAME_PAYLOAD: u64 = 256 << 10;
 
 const FIRST: u16 = 1;
 const LAST: u16 = 2;
-pub(super) const LZ4: u16 = 4;
-pub(super) const ZSTD: u16 = 8;
-pub(super) const ENCRYPTED: u16 = 16;
 
 /// The first bytes of every frame in a segment. Never zero, and stale after a reuse.
 pub(crate) fn marker(salt: u64) -> [u8; 4] {

@@ -2,8 +2,12 @@
 
 use bytes::Bytes;
 
-use super::frame::{ENCRYPTED, FrameHeader, LZ4, ZSTD};
 use crate::{Error, Options};
+
+// A frame's flags.
+const LZ4: u16 = 4;
+const ZSTD: u16 = 8;
+const ENCRYPTED: u16 = 16;
 
 /// What encryption adds to a frame: the key's ID, a salt and the tag.
 pub(crate) const SEAL_BYTES: u64 = 40;
@@ -80,16 +84,16 @@ pub(super) fn pack(records: Bytes, count: u32, options: &Options) -> Result<(Byt
 /// The records' bytes. They may be more than their segment could hold unpacked.
 pub(crate) fn unpack(
     payload: Bytes,
-    header: &FrameHeader,
+    flags: u16,
+    count: u32,
     keys: &Keys,
 ) -> Result<Bytes, Unreadable> {
-    let flags = header.packing();
     let payload = match flags & ENCRYPTED {
         #[cfg(feature = "encryption")]
-        ENCRYPTED => super::cipher::open(&keys.known, &payload, (flags, header.count))?,
+        ENCRYPTED => super::cipher::open(&keys.known, &payload, (flags, count))?,
         _ => payload,
     };
-    let _ = keys;
+    let _ = (keys, count);
     match flags & (LZ4 | ZSTD) {
         0 => Ok(payload),
         codec => decompress(&payload, codec).ok_or(Unreadable::Forged),

@@ -119,7 +119,7 @@ impl Shared {
         drop(state);
 
         let removed = match place.headless {
-            true => crate::recover::remove_headless(&self.options, &place.path),
+            true => crate::aside::remove_headless(&self.options, &place.path),
             false => self.options.environment.disk.remove(&place.path),
         };
         let mut state = self.state.lock();

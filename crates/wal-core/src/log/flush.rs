@@ -3,10 +3,10 @@
 use std::io::IoSlice;
 use std::time::{Duration, Instant};
 
-use super::state::{Append, Roll};
+use super::state::{Append, Roll, Writer};
 use super::{Change, Committed, Shared};
 use crate::format::{FrameHeader, Header};
-use crate::fs::{Access, Handle};
+use crate::fs::Access;
 use crate::task::Signal;
 use crate::{Durability, Error, Position, Segment};
 
@@ -18,24 +18,6 @@ const SLOW_SYNC: Duration = Duration::from_millis(1);
 /// A larger group is slow for its size, and gains more from overlapping with the next.
 const SMALL_GROUP_BYTES: u64 = 64 << 10;
 static ZEROS: [u8; 4096] = [0; 4096];
-
-pub(super) struct Writer {
-    /// The active segment, and its header.
-    pub file: Option<(Handle, Header)>,
-    /// The end of what callers were told is committed.
-    pub committed: Position,
-    pub synced: Position,
-    /// While commits are ahead of syncs: when the next sync is due, and its outcome.
-    pub next_sync: Option<(Instant, Signal<Result<(), Error>>)>,
-    /// How many appends the next group waits for, and until when.
-    pub company: Option<(usize, Instant)>,
-}
-
-impl Writer {
-    fn sync_is_due(&self, now: Instant) -> bool {
-        self.next_sync.as_ref().is_some_and(|(due, _)| *due <= now)
-    }
-}
 
 impl Shared {
     /// Writes one group, unless another thread is writing or there is nothing to do.

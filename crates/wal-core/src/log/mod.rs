@@ -305,7 +305,7 @@ impl Log {
     /// If the copy cannot be made.
     pub fn keep_aside(&self, damage: &Damage) -> Result<Option<PathBuf>, Error> {
         let name = format!("file-{}-byte-{}.bin", damage.file, damage.bytes.start);
-        crate::recover::keep_aside(&self.shared.options, &damage.path, damage.bytes.clone(), &name)
+        crate::aside::keep_aside(&self.shared.options, &damage.path, damage.bytes.clone(), &name)
     }
 
     /// What to store elsewhere and give to the next [`recover`](Self::recover). It covers all that has

@@ -2,8 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::flush::Writer;
-use super::state::State;
+use super::state::{State, Writer};
 use super::{Directory, fill, room};
 use crate::fs::Handle;
 use crate::segment::Place;

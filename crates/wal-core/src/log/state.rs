@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use super::fill::Ceiling;
-use super::flush::Writer;
 use super::room::Reserved;
 use super::{Committed, Reservation};
-use crate::format::{FRAME_HEADER, Prepared};
+use crate::format::{FRAME_HEADER, Header, Prepared};
+use crate::fs::Handle;
 use crate::segment::Place;
 use crate::task::Signal;
 use crate::{Error, Latencies, Position, Segment, Shortage};
@@ -30,6 +30,24 @@ pub(super) struct Append {
 pub(super) struct Roll {
     pub file: u64,
     pub place: Place,
+}
+
+pub(super) struct Writer {
+    /// The active segment, and its header.
+    pub file: Option<(Handle, Header)>,
+    /// The end of what callers were told is committed.
+    pub committed: Position,
+    pub synced: Position,
+    /// While commits are ahead of syncs: when the next sync is due, and its outcome.
+    pub next_sync: Option<(Instant, Signal<Result<(), Error>>)>,
+    /// How many appends the next group waits for, and until when.
+    pub company: Option<(usize, Instant)>,
+}
+
+impl Writer {
+    pub(super) fn sync_is_due(&self, now: Instant) -> bool {
+        self.next_sync.as_ref().is_some_and(|(due, _)| *due <= now)
+    }
 }
 
 pub(super) struct State {

@@ -117,7 +117,7 @@ impl Cursor {
     fn records(&mut self, offset: u64, header: &FrameHeader) -> Result<Option<Records>, Error> {
         let Some(window) = &mut self.window else { return Ok(None) };
         let Some(payload) = window.payload(offset, header)? else { return Ok(None) };
-        match format::unpack(payload, header, &self.keys) {
+        match format::unpack(payload, header.packing(), header.count, &self.keys) {
             Ok(encoded) => Ok(Records::parse(encoded, header.count as usize)),
             Err(Unreadable::Forged) => Ok(None),
             Err(Unreadable::NoKey(key)) => {

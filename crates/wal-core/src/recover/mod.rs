@@ -1,16 +1,15 @@
 //! Opening a log: look first, then make what was found durable and go on from it.
 
-mod aside;
 mod files;
 mod known;
 mod scan;
 mod survey;
 
-pub(crate) use aside::{keep_aside, remove_headless};
 pub use known::Known;
 pub use survey::{Gap, Survey, TornTail};
 
 use self::scan::Scan;
+use crate::aside::{self, remove_headless};
 use crate::fs::{Access, Handle, Lock};
 use crate::log::{Change, Directory, Observer, Start};
 use crate::{Error, Log, LogId, Options, Segment};
@@ -69,7 +68,7 @@ impl Recovery {
             let mut directory = Directory::new(path.clone(), lock);
             match directory.join(&options, log) {
                 // A full directory is passed over until it has room.
-                Err(error) if is_full(&error) => observer(Change::Trouble(error)),
+                Err(error) if error.is_disk_full() => observer(Change::Trouble(error)),
                 result => result?,
             }
             directories.push(directory);
@@ -84,11 +83,6 @@ impl Recovery {
             Start { log, segments, gaps, spares, end, tail, next_file, next_record, directories };
         Log::start(options, start, must_claim, observer)
     }
-}
-
-fn is_full(error: &Error) -> bool {
-    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
-    matches!(error.io_kind(), Some(StorageFull | QuotaExceeded))
 }
 
 fn new_identity(options: &Options) -> Result<LogId, Error> {

@@ -7,8 +7,9 @@ use fastrand::Rng;
 use tx::{FileOptions, PutError, Size};
 use wal_core::sim::{Fault, Operation};
 
+use super::CATCH_UP;
 use super::injector::is_checkpoint;
-use super::rig::{CATCH_UP, VOLUMES};
+use super::rig::VOLUMES;
 use super::traffic::{Producer, Sink, Step};
 use super::workload::{put, take};
 use super::{Kind, Rig, rows, some};

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use tx::{Channel, FileOptions, Size, Stats};
 
-use super::rig::CATCH_UP;
+use super::CATCH_UP;
 use super::traffic::{Producer, Sink, Step};
 use super::{Kind, Rig};
 use crate::faults::oracle::Stop;

@@ -12,9 +12,14 @@ mod traffic;
 mod workload;
 
 pub(super) use self::kind::Kind;
+use std::time::Duration;
+
 use self::rig::Rig;
 use super::report::Row;
 use super::{Request, runner};
+
+/// Longer than any retry or sync interval.
+const CATCH_UP: Duration = Duration::from_secs(5);
 
 /// One row for each kind. `seeds` gives a round's seeds; `play` drives a fresh rig, which is then
 /// healed, drained and judged.

@@ -1,13 +1,13 @@
 //! A channel on a simulated disk, through its processes' starts and ends, watched by the oracle.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hybrid::HybridOptions;
 use tx::{Channel, FileOptions, Notice, SaveError};
 use wal_core::sim::Simulation;
 
+use super::CATCH_UP;
 use super::Kind;
 use super::checks::Limits;
 use super::injector::Injector;
@@ -15,8 +15,6 @@ use super::traffic::Traffic;
 use crate::faults::oracle::{Oracle, Stop};
 use crate::faults::runner::Outcome;
 
-/// Longer than any retry or sync interval.
-pub(super) const CATCH_UP: Duration = Duration::from_secs(5);
 /// The roots of the two volumes.
 pub(super) const VOLUMES: [&str; 2] = ["/a", "/b"];
 

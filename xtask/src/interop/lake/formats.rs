@@ -7,14 +7,12 @@ use anyhow::{Context, Result, ensure};
 use flume_rpc::{Client, ClientOptions};
 use tx::BatchBuilder;
 
-use super::hadoop::Hadoop;
+use super::hadoop::{Hadoop, TIME};
 use crate::agent::{Node, keys, wait_until};
 use crate::faults::oracle::{Contract, Oracle};
 
 pub(super) const SCHEMA: &str =
     r#"{"type":"record","name":"Body","fields":[{"name":"body","type":"bytes"}]}"#;
-/// 2024-03-05 07:08:09.123 UTC.
-pub(super) const TIME: &str = "1709622489123";
 const APP: &str = "../é+&";
 /// What that time and header make of the path.
 const BUCKET: &str = "..%2Fé+&/20240305/1505";

@@ -9,6 +9,9 @@ use crate::agent::free_ports;
 use crate::faults::oracle::{Oracle, Tally};
 use crate::java::{Dialogue, Project};
 
+/// 2024-03-05 07:08:09.123 UTC.
+pub(super) const TIME: &str = "1709622489123";
+
 /// To the file `log` in its directory.
 const LOGGING: &str = "log4j.rootLogger = WARN, file
     log4j.logger.org.apache.hadoop.ipc.Server = INFO
@@ -87,8 +90,8 @@ impl Hadoop {
         files.retain(|file| file.contains(".tmp"));
         ensure!(files.is_empty(), "files are left in use: {files:?}");
         for record in self.ask(&format!("read {dir} {kind}"))?.split_whitespace() {
-            let (key, body) = record.split_once('=').unwrap_or((super::formats::TIME, record));
-            ensure!(key == super::formats::TIME, "a record has the key {key}");
+            let (key, body) = record.split_once('=').unwrap_or((TIME, record));
+            ensure!(key == TIME, "a record has the key {key}");
             oracle.delivered([body]);
         }
         let (tally, verdict) = oracle.finish();

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use super::format::Format;
 use super::held::Hold;
-use super::keeper::Retries;
 use super::names::Names;
 use super::store::{Destination, Medium, upload_timeout};
 use crate::sink::file_roll::Interval;
@@ -167,6 +166,12 @@ fn hold(settings: &mut Settings, medium: Medium, rolling: &mut Rolling) -> Optio
     }
     rolling.interval = Some(rolling.interval.map_or(time, |interval| interval.min(time)));
     Some(Hold { bytes: bytes.min(MAX_HELD_BYTES), time })
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Retries {
+    pub tries: Option<u64>,
+    pub interval: Duration,
 }
 
 fn retries(settings: &mut Settings) -> Retries {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail, ensure};
 use crossbeam_channel::{RecvTimeoutError, Sender, bounded};
 
-use super::config::Config;
+use super::config::{Config, Retries};
 use super::journal::{Entry, FinalName, Journal};
 use super::store::{FileSystem, Mended, address};
 use crate::gauges::Figures;
@@ -28,12 +28,6 @@ const MAX_TAKEN_NAMES: u64 = 10_000;
 const LOOK_FOR_JOURNALS_EVERY: Duration = Duration::from_secs(60);
 const WAIT_AT_STOP: Duration = Duration::from_secs(5);
 const NAMED_AT_STOP: usize = 20;
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Retries {
-    pub tries: Option<u64>,
-    pub interval: Duration,
-}
 
 struct Unfinished {
     entry: Entry,

@@ -10,7 +10,7 @@ const DIRECTORY: &str = "damaged";
 const CHUNK: u64 = 1 << 20;
 
 /// Calls `visit` with each piece of a stretch of a file, until the file ends.
-pub(super) fn for_each_chunk(
+pub(crate) fn for_each_chunk(
     file: &Handle,
     bytes: Range<u64>,
     mut visit: impl FnMut(u64, &[u8]) -> Result<(), Error>,
@@ -31,7 +31,7 @@ pub(crate) fn remove_headless(options: &Options, path: &Path) -> Result<(), Erro
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let name = format!("{name}.{}", options.environment.scheduler.unix_millis());
     match keep_aside(options, path, 0..u64::MAX, &name) {
-        Err(error) if !matches!(error, Error::NoRoom(_)) && !super::is_full(&error) => Err(error),
+        Err(error) if !matches!(error, Error::NoRoom(_)) && !error.is_disk_full() => Err(error),
         _ => options.environment.disk.remove(path),
     }
 }
