@@ -1,13 +1,14 @@
-//! The public API, as lines. A line that is recorded and gone is a break.
+//! The crates' public API, as lines.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use regex::Regex;
 
-use crate::agent::{target, workspace};
+use super::record::Record;
+use crate::agent::target;
 
 const CRATES: [&str; 6] = ["wal-core", "queue-index", "tx", "hybrid", "flume-rpc", "agent"];
 
@@ -89,26 +90,9 @@ pub(super) fn check(records: bool) -> Result<()> {
         markup: Regex::new(r"<summary.*?</summary>|<[^>]*>|ⓘ")?,
     };
     for name in CRATES {
-        let (mut now, path) = (BTreeSet::new(), workspace().join(format!("xtask/api/{name}.txt")));
+        let mut now = BTreeSet::new();
         reader.module(&target()?.join("doc").join(name.replace('-', "_")), "", &mut now)?;
-        let recorded: BTreeSet<_> =
-            fs::read_to_string(&path).unwrap_or_default().lines().map(String::from).collect();
-        let list = |from: &BTreeSet<String>, without| {
-            from.difference(without).map(|line| format!("{line}\n")).collect::<String>()
-        };
-        ensure!(
-            recorded.is_subset(&now),
-            "{name} has lost these, which breaks its users:\n{}",
-            list(&recorded, &now)
-        );
-        match records {
-            true => fs::write(&path, list(&now, &BTreeSet::new()))?,
-            false => ensure!(
-                now == recorded,
-                "if {name} is to keep these for ever, run `cargo xtask tidy --record`:\n{}",
-                list(&now, &recorded)
-            ),
-        }
+        Record::open(name)?.check(&now, records)?;
     }
     Ok(())
 }

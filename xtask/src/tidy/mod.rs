@@ -2,11 +2,13 @@
 
 mod api;
 mod docs;
+mod names;
 mod packages;
+mod record;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
-    /// Adds what is new in the public API to its record.
+    /// Adds what is new in the public API and among the names to their records.
     #[arg(long)]
     record: bool,
 }
@@ -18,5 +20,6 @@ pub(crate) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     docs::check_links()?;
     docs::check_commands()?;
     docs::check_settings()?;
+    names::check(arguments.record)?;
     api::check(arguments.record)
 }

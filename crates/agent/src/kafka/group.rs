@@ -95,8 +95,9 @@ fn bounds(client: &Client, names: &[Name], which: Offset) -> KafkaResult<BTreeMa
 
 impl Group {
     pub(super) fn new(owner: String, figures: Figures, starts_at_end: bool) -> Self {
-        [LAG, GAPS, COMMIT_TIME, "Partitions", "KafkaEventGetTimer", "KafkaEmptyCount"]
+        [LAG, GAPS, COMMIT_TIME, "Partitions"]
             .into_iter()
+            .chain(["KafkaEventGetTimer", "KafkaEmptyCount", "DecodeErrorCount"])
             .for_each(|name| figures.add(name, 0));
         let (owned, committing) = Default::default();
         Self { log: Log::new(owner), figures, starts_at_end, owned, committing }

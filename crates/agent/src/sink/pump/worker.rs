@@ -71,7 +71,6 @@ impl Worker {
             host: None,
             hung: Vec::new(),
             taking: None,
-
             failures: 0,
             resume_at: Instant::now(),
             finish: None,

@@ -41,6 +41,11 @@ pub(super) struct Oddities {
 }
 
 impl Oddities {
+    /// Shows the counters at zero, since a rate misses the step with which a counter appears.
+    pub(super) fn declare(intake: &Intake) {
+        [PIECES, DECODE_ERRORS].into_iter().for_each(|name| intake.figures().add(name, 0));
+    }
+
     /// Counts and logs them.
     pub(super) fn report(self, intake: &Intake, origin: impl std::fmt::Display) {
         for (figure, count, what) in [

@@ -79,6 +79,7 @@ impl Source for Exec {
         let exec = self.clone();
         Ok(Box::pin(async move {
             let one_way = OneWay::new(&intake);
+            Oddities::declare(&intake);
             loop {
                 let outcome = exec.run(&intake, &one_way).await;
                 one_way.finish().await;

@@ -14,6 +14,7 @@ use super::reader::{Reader, is_fault};
 use super::tracker::{self, Facts, Place, Tracked};
 use crate::Intake;
 use crate::source::BACKLOG_BYTES;
+use crate::source::files::cutter::Oddities;
 use crate::source::files::identity::Mark;
 use crate::source::files::lock;
 use crate::source::replay::Replay;
@@ -62,6 +63,7 @@ impl Spooler {
         [FINISHED, FAILED, CHANGED, BACKLOG_BYTES]
             .into_iter()
             .for_each(|name| intake.figures().add(name, 0));
+        Oddities::declare(&intake);
         let (lock, queue, queued_bytes, reading, busy, shunned, grown, safe, saved) =
             Default::default();
         Self {

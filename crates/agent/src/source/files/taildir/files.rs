@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use super::groups::{Found, Listing};
 use super::tail::{self, Place, Tail};
 use crate::Intake;
+use crate::source::files::cutter::Oddities;
 use crate::source::files::identity::{Identity, Mark, Version, read_at};
 
 /// How long a file that looks like a copy is left unread, in case its original is truncated.
@@ -78,6 +79,7 @@ impl Files {
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
         let max_open = (descriptors.unwrap_or(u64::MAX) / 16).clamp(4, 4096) as usize;
         intake.figures().add(POSSIBLE_LOSSES, 0);
+        Oddities::declare(&intake);
         let (tails, held, corrections, unreported) = Default::default();
         Self { tails, next_key: 0, held, corrections, unreported, max_open, open: 0, intake }
     }
