@@ -35,7 +35,10 @@ struct Format {
     extension: &'static str,
 }
 
-pub(super) struct Written(Vec<Format>);
+pub(super) struct Written {
+    formats: Vec<Format>,
+    log: String,
+}
 
 fn all(schema: &str) -> Vec<Format> {
     let mut formats = Vec::new();
@@ -138,25 +141,26 @@ pub(super) fn write(dir: &Path, root: &str, access: &str, schema: &str) -> Resul
         })
         .with_context(|| node.log_end())?;
     }
-    node.stop().map(|()| Written(formats))
+    node.stop().map(|()| Written { formats, log: node.log() })
 }
 
 impl Written {
     pub(super) fn read(&self, hadoop: &mut Hadoop, root: &str) -> Result<String> {
-        for (index, Format { keys, kind, extension }) in self.0.iter().enumerate() {
+        for (index, Format { keys, kind, extension }) in self.formats.iter().enumerate() {
             let dir = format!("{root}/n{index}");
             let files = hadoop.list(&dir)?;
             let start = format!("/n{index}/{BUCKET}/FlumeData.");
             let is_named = |file: &String| file.contains(&start) && file.ends_with(extension);
             ensure!(
                 files.len() == 2 && files.iter().all(is_named),
-                "{keys}: the files are {files:?}"
+                "{keys}: the files are {files:?}\n{}",
+                self.log
             );
             hadoop.judge(&offer().0, &dir, kind).with_context(|| keys.clone())?;
         }
         Ok(format!(
             "{} kinds of file read back, each with every event once and in order",
-            self.0.len()
+            self.formats.len()
         ))
     }
 }

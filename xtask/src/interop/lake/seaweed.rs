@@ -47,10 +47,14 @@ impl Seaweed {
         }
         let _process = Server::start(weed.current_dir(dir), &dir.join("log"))?;
         let filer = format!("http://127.0.0.1:{}/buckets/lake", ports[2]);
-        wait_until("SeaweedFS has a bucket", || {
+        // It takes its first object at once. Then, until it is 15 s old, it stalls or refuses all.
+        wait_until("SeaweedFS stores a second object", || {
             let listens = std::net::TcpStream::connect(("127.0.0.1", ports[0])).is_ok();
-            let create = || http_client().post(format!("{filer}/")).send_empty();
-            Ok(listens && create().is_ok_and(|answer| answer.status().is_success()))
+            let is_stored = |name| {
+                let answer = http_client().put(format!("{filer}/{name}")).send(&[0; 4096]);
+                answer.is_ok_and(|answer| answer.status().is_success())
+            };
+            Ok(listens && is_stored("first") && is_stored("second"))
         })
         .with_context(|| fs::read_to_string(dir.join("log")).unwrap_or_default())?;
         Ok(Self { port: ports[0], filer, dir: dir.into(), _process })
