@@ -10,6 +10,9 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::Unavailable;
 use crate::agent::{target, tethered, workspace};
 
+/// Without its optimising compiler, a short-lived JVM needs much less CPU.
+const QUICK_START: &str = "-XX:TieredStopAtLevel=1";
+
 /// The jars and classes of one directory in `xtask/java`.
 #[derive(Clone, Debug)]
 pub(crate) struct Project {
@@ -32,6 +35,8 @@ impl Project {
             let _ = fs::remove_file(&jars);
             fs::write(built.join("pom.xml"), pom)?;
             let mut maven = Command::new("mvn");
+            let options = std::env::var("MAVEN_OPTS").unwrap_or_default();
+            maven.env("MAVEN_OPTS", format!("{QUICK_START} {options}"));
             maven.args(["--batch-mode", "--quiet", "dependency:build-classpath"]);
             let fetched = output(maven.arg("-Dmdep.outputFile=jars").current_dir(&built));
             fetched.map_err(|error| Unavailable(format!("cannot fetch {name}: {error:#}")))?;
@@ -42,7 +47,7 @@ impl Project {
         files.retain(|path| path.extension().is_some_and(|extension| extension == "java"));
         if !files.is_empty() {
             let mut javac = Command::new("javac");
-            javac.args([
+            javac.arg(format!("-J{QUICK_START}")).args([
                 "-Xlint:all,-path,-classfile",
                 "-Werror",
                 "-proc:none",
@@ -62,7 +67,7 @@ impl Project {
     /// A JVM. Add any options of its own, the class, and the arguments.
     pub(crate) fn java(&self) -> Command {
         let mut java = tethered("java");
-        java.args((!self.is_optimised).then_some("-XX:TieredStopAtLevel=1"));
+        java.args((!self.is_optimised).then_some(QUICK_START));
         java.args(["-XX:+UseSerialGC", "-Dfile.encoding=UTF-8"]);
         java.args(["-cp", &self.class_path]);
         java
@@ -157,7 +162,7 @@ pub(crate) fn make_stores(dir: &Path, kind: &str) -> Result<()> {
     ];
     steps.iter().try_for_each(|step| {
         let mut keytool = Command::new("keytool");
-        keytool.args(step.split(' ')).args([
+        keytool.arg(format!("-J{QUICK_START}")).args(step.split(' ')).args([
             "-alias",
             "own",
             "-storetype",

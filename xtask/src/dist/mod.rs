@@ -104,7 +104,7 @@ fn package() -> Result<PathBuf> {
     let file = target()?.join(format!("dist/penstock_{VERSION}_{architecture}.deb"));
     output(
         Command::new("dpkg-deb")
-            .args(["--root-owner-group", "-Zgzip", "--build"])
+            .args(["--root-owner-group", "-Zgzip", "-z6", "--build"])
             .arg(root)
             .arg(&file),
     )?;
