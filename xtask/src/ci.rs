@@ -15,8 +15,6 @@ const FIRST: &[Check] = &[
     ("rustfmt", "fmt --all --check"),
     ("rivals' rustfmt", "fmt --check --manifest-path xtask/rivals/Cargo.toml"),
     ("build", "test --locked --workspace --all-targets --no-run"),
-    // With all targets, each example's tests and each benchmark run too.
-    ("tests", "test --locked --workspace --all-targets --no-fail-fast"),
 ];
 
 const LINTS: &[Check] = &[
@@ -36,8 +34,10 @@ const FEATURES: &[(&str, &[&str])] = &[
     ("agent", &["", "hdfs", "kafka", "s3"]),
 ];
 
-/// These spend much of their time waiting, so the lints run beside them.
+/// These spend much of their time waiting, so the lints run beside them, on the CPU that they leave.
 const RUNS: &[Check] = &[
+    // With all targets, each example's tests and each benchmark run too.
+    ("tests", "test --locked --workspace --all-targets --no-fail-fast"),
     ("interop", "xtask interop"),
     ("benchmark", "xtask bench --check"),
     ("faults", "xtask faults"),
@@ -86,7 +86,11 @@ pub(crate) fn run() -> Result<()> {
     let all = |checks: &[Check]| checks.iter().try_for_each(|&own| check(own, binary));
     all(FIRST)?;
     std::thread::scope(|scope| {
-        let lints = scope.spawn(|| all(LINTS).and_then(|()| check_features(binary)));
+        let lints = scope.spawn(|| {
+            // On Linux this holds for one thread, and for the programs that it starts.
+            rustix::process::setpriority_process(None, 19).context("cannot lower the priority")?;
+            all(LINTS).and_then(|()| check_features(binary))
+        });
         let mut outcomes: Vec<_> = RUNS.iter().map(|&own| check(own, binary)).collect();
         outcomes.push(lints.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         let failures: Vec<_> =
