@@ -67,6 +67,8 @@ impl Project {
     /// A JVM. Add any options of its own, the class, and the arguments.
     pub(crate) fn java(&self) -> Command {
         let mut java = tethered("java");
+        // Java reads file names in the locale's encoding, and passes over those that it cannot.
+        java.env("LC_ALL", "C.UTF-8");
         java.args((!self.is_optimised).then_some(QUICK_START));
         java.args(["-XX:+UseSerialGC", "-Dfile.encoding=UTF-8"]);
         java.args(["-cp", &self.class_path]);
