@@ -2,10 +2,12 @@
 
 mod second_reader;
 
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rstest::rstest;
+use tx::tools::{Found, Inspection};
 use tx::{BatchBuilder, Channel, Compression, FileChannel, FileOptions, Keys, Size};
 
 const KEY: [u8; 32] = [7; 32];
@@ -97,6 +99,24 @@ fn a_reader_written_from_the_specification_reads_the_golden_channel(
     #[values("v1", "v1-packed")] name: &str,
 ) {
     assert_eq!(second_reader::waiting_events(&golden(name)), waiting());
+}
+
+#[rstest]
+fn the_progress_of_a_scan_adds_up_to_the_bytes_of_its_frames(#[values(true, false)] whole: bool) {
+    let dir = tempfile::tempdir().unwrap();
+    write_sample(dir.path(), false);
+    let inspection = Inspection::take(&options(dir.path())).unwrap().unwrap();
+    let (mut read, mut events) = (0, 0);
+    let visit = |found| {
+        match found {
+            Found::Progress(bytes) => read += bytes,
+            Found::Events(batch, _) => events += batch.events().count(),
+            other => panic!("{other:?}"),
+        }
+        ControlFlow::Continue(())
+    };
+    inspection.scan(whole, visit).unwrap();
+    assert_eq!((read, events), (inspection.frame_bytes(), waiting().len()));
 }
 
 #[test]
