@@ -87,6 +87,8 @@ pub(crate) fn while_writing(
     seed: u64,
     play: impl FnOnce() -> Result<()>,
 ) -> Result<u64> {
+    // Without it the writers would end, and `play` would wait in vain for their lines.
+    output(Command::new("logrotate").arg("--version"))?;
     let stopping = &AtomicBool::new(false);
     std::thread::scope(|scope| {
         let writers = [0, 1].map(|producer| {

@@ -156,7 +156,7 @@ fn an_interrupted_import_neither_loses_nor_doubles(
         .is_ok_and(|status| status.success())
     {
         assert!(std::env::var("CI").as_deref() != Ok("true"), "strace cannot run");
-        return eprintln!("skipped: strace cannot run");
+        return say_skipped("strace cannot run");
     }
     for nth in 1.. {
         let (site, _) = sample();
@@ -181,7 +181,7 @@ fn an_interrupted_import_neither_loses_nor_doubles(
 fn fixtures() -> Option<PathBuf> {
     let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/fixtures");
     dir.canonicalize()
-        .inspect_err(|_| eprintln!("skipped: Flume's own files are not beside the checkout"))
+        .inspect_err(|_| say_skipped("Flume's own files are not beside the checkout"))
         .ok()
 }
 

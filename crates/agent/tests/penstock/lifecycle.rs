@@ -1,7 +1,5 @@
 //! Starting, stopping, being killed, and being watched.
 
-use std::io::Write;
-
 use rstest::rstest;
 use rustix::fs::{XattrFlags, setxattr};
 use rustix::process::Signal;
@@ -182,8 +180,7 @@ fn half_a_line_left_by_a_kill_is_cut_and_other_files_are_left_alone() {
             std::env::var_os("CI").is_none(),
             "the scratch directory has no extended attributes"
         );
-        // Not `eprintln!`, which the harness hides for a test that passes.
-        return std::io::stderr().write_all(b"skipped: no extended attributes here\n").unwrap();
+        return say_skipped("no extended attributes here");
     }
     let agent = site.start();
     agent.send_lines("whole\n");

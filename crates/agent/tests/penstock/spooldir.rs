@@ -178,7 +178,7 @@ fn it_resumes_from_flumes_tracker(#[case] fixture: &str, #[case] offset: usize) 
         "/../../../shared/fixtures/flume-repo/spooldir-tracker"
     );
     let Ok(tracker) = fs::read(format!("{fixtures}/{fixture}")) else {
-        return eprintln!("skipped: Flume's sample trackers are not present");
+        return say_skipped("Flume's sample trackers are not present");
     };
     let site = site("", "");
     spool(&site, "f", "x".repeat(100), 0);

@@ -359,3 +359,8 @@ impl Drop for Agent {
         let _ = self.child.wait();
     }
 }
+
+/// Not `eprintln!`, which the harness hides for a test that passes.
+pub(crate) fn say_skipped(why: &str) {
+    writeln!(std::io::stderr(), "skipped: {why}").expect("standard error is open");
+}
