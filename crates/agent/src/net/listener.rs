@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -17,12 +17,12 @@ use crate::Settings;
 use crate::text::Throttle;
 
 const BACKLOG: u32 = 1024;
-/// How many connections over the limit are told so at one time. Others are just closed.
-const MAX_REFUSALS: usize = 64;
+/// How many connections over the limit wait or are told so at one time. Others are just closed.
+const MAX_OVER_LIMIT: usize = 64;
 /// How long a closing connection's input is discarded, so that the last reply reaches it.
 const LINGER: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-/// How long a stop waits for a client that is not being answered.
+/// How long a stop waits for a client that is not being answered, and a client for a slot.
 pub(super) const MOMENT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,52 +108,87 @@ impl Listener {
         self.socket.local_addr()
     }
 
-    /// Serves connections until `stop`, then waits for those that are open. One that finds no
-    /// free slot is sent `refusal`.
+    /// Serves connections until `stop`, then waits for those that are open. One that gets no
+    /// slot is sent `refusal`.
     pub(crate) async fn serve<F: Future<Output = ()> + Send + 'static>(
         self,
         slots: Arc<Semaphore>,
         refusal: String,
         stop: CancellationToken,
-        serve: impl Fn(TcpStream) -> F,
+        serve: impl Fn(TcpStream) -> F + Send + Sync + 'static,
     ) {
         let Self { owner, socket, claim } = self;
-        let (tasks, trouble) = (TaskTracker::new(), Throttle::default());
-        let (refusals, refusal) =
-            (Arc::new(Semaphore::new(MAX_REFUSALS)), Arc::<str>::from(refusal));
+        let (tasks, places) = (TaskTracker::new(), Arc::new(Semaphore::new(MAX_OVER_LIMIT)));
+        let service = Arc::new(Service { owner, refusal, trouble: Throttle::default(), serve });
         while let Some(accepted) = stop.run_until_cancelled(socket.accept()).await {
-            let (mut stream, peer) = match accepted {
+            let service = Arc::clone(&service);
+            let (stream, peer) = match accepted {
                 Ok(accepted) => accepted,
                 Err(error) => {
-                    trouble.warn(format_args!("{owner}: cannot accept a connection: {error}"));
+                    service.warn(format_args!("cannot accept a connection: {error}"));
                     tokio::time::sleep(ACCEPT_RETRY).await;
                     continue;
                 }
             };
             if let Ok(slot) = Arc::clone(&slots).try_acquire_owned() {
-                // Replies are small and awaited, and a peer that vanishes must give its slot back.
-                let _ = stream.set_nodelay(true);
-                let _ = rustix::net::sockopt::set_socket_keepalive(&stream, true);
-                let connection = serve(stream);
+                tasks.spawn(service.admit(stream, slot));
+            } else if let Ok(place) = Arc::clone(&places).try_acquire_owned() {
+                // A client sees a connection end before its slot is free, and may be back by then.
+                // Half of the places never wait, so that a flood is still answered.
+                let may_wait = places.available_permits() >= MAX_OVER_LIMIT / 2;
+                let wait = if may_wait { MOMENT } else { Duration::ZERO };
+                let slot = tokio::time::timeout(wait, Arc::clone(&slots).acquire_owned());
                 tasks.spawn(async move {
-                    connection.await;
-                    drop(slot);
+                    if let Ok(Ok(slot)) = slot.await {
+                        drop(place);
+                        return service.admit(stream, slot).await;
+                    }
+                    // A stop does not wait for a refusal to be read.
+                    tokio::spawn(service.refuse(stream, peer, place));
                 });
-                continue;
-            }
-            trouble.warn(format_args!("{owner}: refused {peer}: too many connections"));
-            if let Ok(slot) = Arc::clone(&refusals).try_acquire_owned() {
-                let refusal = Arc::clone(&refusal);
-                tokio::spawn(async move {
-                    let _ = stream.write_all(refusal.as_bytes()).await;
-                    close_gently(stream).await;
-                    drop(slot);
-                });
+            } else {
+                service.report_refused(peer);
             }
         }
         drop((socket, claim));
         tasks.close();
         tasks.wait().await;
+    }
+}
+
+/// What becomes of a listener's connections.
+struct Service<S> {
+    owner: String,
+    refusal: String,
+    trouble: Throttle,
+    serve: S,
+}
+
+impl<S: Fn(TcpStream) -> F, F: Future<Output = ()>> Service<S> {
+    async fn admit(self: Arc<Self>, stream: TcpStream, _slot: OwnedSemaphorePermit) {
+        // Replies are small and awaited, and a peer that vanishes must give its slot back.
+        let _ = stream.set_nodelay(true);
+        let _ = rustix::net::sockopt::set_socket_keepalive(&stream, true);
+        (self.serve)(stream).await;
+    }
+
+    async fn refuse(
+        self: Arc<Self>,
+        mut stream: TcpStream,
+        peer: SocketAddr,
+        _place: OwnedSemaphorePermit,
+    ) {
+        self.report_refused(peer);
+        let _ = stream.write_all(self.refusal.as_bytes()).await;
+        close_gently(stream).await;
+    }
+
+    fn report_refused(&self, peer: SocketAddr) {
+        self.warn(format_args!("refused {peer}: too many connections"));
+    }
+
+    fn warn(&self, problem: std::fmt::Arguments<'_>) {
+        self.trouble.warn(format_args!("{}: {problem}", self.owner));
     }
 }
 

@@ -35,7 +35,7 @@ pub(super) fn agent_keys(settings: &mut Settings) -> AgentKeys {
     let connections = settings
         .key(
             "maxConnections",
-            "The most client connections, over all sources. Further ones are refused.",
+            "The most client connections, over all sources. A further one waits up to a second for another to end, and is then refused.",
         )
         .count(4096);
     let ByteSize(buffered_bytes) = settings

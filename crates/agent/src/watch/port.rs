@@ -76,14 +76,15 @@ impl Monitoring {
 async fn serve(listener: Listener, board: Arc<Board>) {
     let (slots, never) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), CancellationToken::new());
     let refusal = http::too_many_connections("too many monitoring connections");
-    let serve = |stream| {
+    let stop = never.clone();
+    let serve = move |stream| {
         let board = Arc::clone(&board);
         http::limit_writes(&stream, TIMEOUT);
         http::serve(stream, TIMEOUT, never.clone(), move |request| {
             answer(request, Arc::clone(&board))
         })
     };
-    listener.serve(slots, refusal, never.clone(), serve).await;
+    listener.serve(slots, refusal, stop, serve).await;
 }
 
 async fn answer(request: Request, board: Arc<Board>) -> Response {

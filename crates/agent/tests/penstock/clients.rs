@@ -89,3 +89,25 @@ fn connections_that_never_speak_give_way_only_when_slots_are_scarce() {
     wait_for("a free slot", || append(&agent).then_some(()));
     patient.append(flume_rpc::Batch::from_iter(["still here"])).unwrap();
 }
+
+#[test]
+fn a_client_that_closes_before_it_connects_again_needs_one_slot() {
+    let site = with_avro("maxConnections = 1", "");
+    let agent = site.start();
+    for _ in 0..200 {
+        agent.send_lines("one\n");
+        assert_eq!(agent.post("[]").0, 200);
+        assert!(append(&agent));
+    }
+}
+
+#[test]
+fn each_of_many_connections_over_the_limit_is_told_so() {
+    let site = Site::new("a.maxConnections = 1");
+    let agent = site.start();
+    let _idle = agent.connect("lines");
+    agent.wait_for_metric("SOURCE.lines", "OpenConnectionCount", 1);
+    for stream in [(); 64].map(|()| agent.connect("lines")) {
+        assert_has(&std::io::read_to_string(stream).unwrap(), &["FAILED: ", "(maxConnections)"]);
+    }
+}
