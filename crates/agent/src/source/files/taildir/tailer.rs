@@ -40,8 +40,8 @@ pub(super) struct Tailer {
     turns: VecDeque<u64>,
     batches: VecDeque<(Batch, Position)>,
     buffer: Vec<u8>,
-    /// When the last listing ended, and how long it took.
-    listed: (Instant, Duration),
+    /// When the last listing ended, and how long the last two took.
+    listed: (Instant, [Duration; 2]),
     wants_listing: bool,
     absent: Vec<PathBuf>,
     /// A checksum of what was saved last.
@@ -60,7 +60,7 @@ impl Tailer {
             turns: VecDeque::new(),
             batches: VecDeque::new(),
             buffer: Vec::new(),
-            listed: (Instant::now(), Duration::ZERO),
+            listed: (Instant::now(), [Duration::ZERO; 2]),
             wants_listing: false,
             absent: Vec::new(),
             saved: None,
@@ -152,10 +152,11 @@ impl Tailer {
             }
             Change::Unknown => self.wants_listing = true,
         });
-        let (listed_at, took) = self.listed;
+        let (listed_at, [before, took]) = self.listed;
         let pause = match self.wants_listing {
             true => took * LISTING_SHARES[1],
-            false => (took * LISTING_SHARES[0]).max(LIST_EVERY),
+            // One listing that stalled must not cause a pause fifty times as long.
+            false => (took.min(before) * LISTING_SHARES[0]).max(LIST_EVERY),
         };
         if listed_at + pause <= now {
             return self.list(&mut |_, _| Ok(Mark::default()));
@@ -188,7 +189,7 @@ impl Tailer {
             );
         }
         self.absent = listing.absent;
-        self.watch.set(listing.directories);
+        self.wants_listing = self.watch.set(listing.directories);
 
         let (now, config) = (Instant::now(), &self.config);
         self.files.tails.retain(|_, tail| {
@@ -215,7 +216,7 @@ impl Tailer {
         figures.set(BACKLOG_BYTES, followed.clone().map(unsafe_bytes).sum());
         figures.set("Files", followed.count() as u64);
         figures.set("OpenFiles", self.files.count_open() as u64);
-        (self.listed, self.wants_listing) = ((Instant::now(), began.elapsed()), false);
+        self.listed = (Instant::now(), [self.listed.1[1], began.elapsed()]);
     }
 
     fn enqueue(&mut self, key: u64, now: Instant) {

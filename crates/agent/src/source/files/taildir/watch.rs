@@ -31,16 +31,18 @@ impl Watch {
         Self { queue, directories: HashMap::new() }
     }
 
-    /// Watches just these.
-    pub(super) fn set(&mut self, directories: Vec<PathBuf>) {
-        let Some(queue) = &self.queue else { return };
+    /// Watches just these. True if one is new: its changes until now will not be told.
+    pub(super) fn set(&mut self, directories: Vec<PathBuf>) -> bool {
+        let Some(queue) = &self.queue else { return false };
         let flags = WatchFlags::MODIFY | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
         let add = |path: PathBuf| Some((inotify::add_watch(queue, &path, flags).ok()?, path));
         let now: HashMap<_, _> = directories.into_iter().filter_map(add).collect();
         for &gone in self.directories.keys().filter(|watch| !now.contains_key(watch)) {
             let _ = inotify::remove_watch(queue, gone);
         }
+        let has_new = now.keys().any(|watch| !self.directories.contains_key(watch));
         self.directories = now;
+        has_new
     }
 
     pub(super) fn changes(&self, mut visit: impl FnMut(Change<'_>)) {
@@ -61,4 +63,17 @@ impl Watch {
         }
         visit(Change::Unknown);
     }
+}
+
+#[test]
+fn a_directory_is_new_when_first_watched_and_when_replaced() -> std::io::Result<()> {
+    let (root, mut watch) = (tempfile::tempdir()?, Watch::new());
+    let logs = root.path().join("logs");
+    assert!(!watch.set(vec![logs.clone()]));
+    for _ in 0..2 {
+        std::fs::create_dir(&logs)?;
+        assert_eq!([(); 2].map(|()| watch.set(vec![logs.clone()])), [true, false]);
+        std::fs::remove_dir(&logs)?;
+    }
+    Ok(())
 }
