@@ -94,11 +94,15 @@ fn bounds(client: &Client, names: &[Name], which: Offset) -> KafkaResult<BTreeMa
 }
 
 impl Group {
-    pub(super) fn new(owner: String, figures: Figures, starts_at_end: bool) -> Self {
+    /// Makes a consumer's figures show from the first scrape.
+    pub(super) fn declare(figures: &Figures) {
         [LAG, GAPS, COMMIT_TIME, "Partitions"]
             .into_iter()
             .chain(["KafkaEventGetTimer", "KafkaEmptyCount", "DecodeErrorCount"])
             .for_each(|name| figures.add(name, 0));
+    }
+
+    pub(super) fn new(owner: String, figures: Figures, starts_at_end: bool) -> Self {
         let (owned, committing) = Default::default();
         Self { log: Log::new(owner), figures, starts_at_end, owned, committing }
     }

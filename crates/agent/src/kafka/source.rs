@@ -86,6 +86,7 @@ fn configure(settings: &mut Settings) -> Box<dyn Source> {
 
 impl Source for Kafka {
     fn start(&self, intake: Intake) -> anyhow::Result<Running> {
+        super::group::Group::declare(intake.figures());
         let (source, own) = (self.clone(), intake.clone());
         Ok(replay::on_thread(intake, move |replay| source.run(&own, replay)))
     }

@@ -61,6 +61,7 @@ impl Port {
         tracing::info!("source {name}: listening on {}", socket.local_addr()?);
         let socket = UdpSocket::from_std(socket)?;
         let inode = rustix::fs::fstat(&socket)?.st_ino;
+        let one_way = OneWay::new(&intake);
         Ok(Box::pin(async move {
             let _claim = claim;
             let mut drops = Drops { inode, counted: 0, intake: &intake };
@@ -71,7 +72,7 @@ impl Port {
                 }
             };
             tokio::select! {
-                () = receive(&socket, &intake, reader) => {}
+                () = receive(&socket, &intake, one_way, reader) => {}
                 () = watch => {}
             }
             drops.count();
@@ -80,8 +81,8 @@ impl Port {
     }
 }
 
-async fn receive(socket: &UdpSocket, intake: &Intake, mut reader: impl Reader) {
-    let (one_way, mut buffer) = (OneWay::new(intake), vec![0; MAX_DATAGRAM_BYTES]);
+async fn receive(socket: &UdpSocket, intake: &Intake, one_way: OneWay, mut reader: impl Reader) {
+    let mut buffer = vec![0; MAX_DATAGRAM_BYTES];
     while intake.stop_token().run_until_cancelled(socket.readable()).await.is_some() {
         one_way.store(read_batch(socket, &mut buffer, intake, &mut reader).await, || 0).await;
         // Readiness alone never yields.

@@ -148,7 +148,6 @@ fn every_name_that_flume_or_a_dashboard_uses_exists() {
         under("a.sinks.k", &format!("{servers}; channel = c; deadLetter = d")),
     ));
     let agent = site.start();
-    wait_for("the consumer", || agent.metrics()["SOURCE.kafka"].get("KafkaCommitTimer").map(drop));
     let (json, text) = (agent.metrics(), agent.get("/metrics/prometheus").1);
     for (component, names) in [
         (

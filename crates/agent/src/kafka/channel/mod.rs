@@ -56,9 +56,8 @@ impl Options {
         let consumer =
             consumer::Options::configure(settings, &servers, "earliest", topics, decoding);
         let figures = Figures::default();
-        [SEND_TIME, ROLLBACKS, "KafkaEventGetTimer", "KafkaCommitTimer"]
-            .into_iter()
-            .for_each(|name| figures.add(name, 0));
+        [SEND_TIME, ROLLBACKS].into_iter().for_each(|name| figures.add(name, 0));
+        super::group::Group::declare(&figures);
         Self { topic, producer, consumer, memory, figures }
     }
 

@@ -76,10 +76,9 @@ fn configure(settings: &mut Settings) -> Box<dyn Source> {
 
 impl Source for Exec {
     fn start(&self, intake: Intake) -> anyhow::Result<Running> {
-        let exec = self.clone();
+        let (exec, one_way) = (self.clone(), OneWay::new(&intake));
+        Oddities::declare(&intake);
         Ok(Box::pin(async move {
-            let one_way = OneWay::new(&intake);
-            Oddities::declare(&intake);
             loop {
                 let outcome = exec.run(&intake, &one_way).await;
                 one_way.finish().await;
