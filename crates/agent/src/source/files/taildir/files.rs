@@ -1,7 +1,7 @@
 //! Which file holds which stream of lines, through renames, copies and reused inodes. In doubt a
 //! file is read from its start: that can repeat lines, and never loses one.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -34,7 +34,8 @@ pub(super) struct Files {
     /// Truncated tails for which no copy has been looked for.
     unreported: Vec<u64>,
     max_open: usize,
-    open: usize,
+    /// The tails that have been opened. Some may have been closed since they were last counted.
+    open: BTreeSet<u64>,
     intake: Intake,
 }
 
@@ -80,8 +81,8 @@ impl Files {
         let max_open = (descriptors.unwrap_or(u64::MAX) / 16).clamp(4, 4096) as usize;
         intake.figures().add(POSSIBLE_LOSSES, 0);
         Oddities::declare(&intake);
-        let (tails, held, corrections, unreported) = Default::default();
-        Self { tails, next_key: 0, held, corrections, unreported, max_open, open: 0, intake }
+        let (tails, held, corrections, unreported, open) = Default::default();
+        Self { tails, next_key: 0, held, corrections, unreported, max_open, open, intake }
     }
 
     pub(super) fn add(&mut self, tail: Tail) -> u64 {
@@ -91,8 +92,8 @@ impl Files {
     }
 
     pub(super) fn count_open(&mut self) -> usize {
-        self.open = self.tails.values().filter(|tail| tail.file.is_some()).count();
-        self.open
+        self.open.retain(|key| self.tails.get(key).is_some_and(|tail| tail.file.is_some()));
+        self.open.len()
     }
 
     /// Opens a tail's file, closing others if it must. False if its name is out of date.
@@ -100,25 +101,27 @@ impl Files {
         if self.tails.get(&key).is_none_or(|tail| tail.file.is_some()) {
             return Ok(self.tails.contains_key(&key));
         }
-        if self.open >= self.max_open && self.count_open() >= self.max_open {
+        if self.open.len() >= self.max_open && self.count_open() >= self.max_open {
             // Only its descriptor can keep a file's lines from being deleted with it.
-            let mut open: Vec<_> =
-                self.tails.values_mut().filter(|tail| tail.file.is_some()).collect();
-            open.sort_by_key(|tail| {
+            let mut open = Vec::from_iter(self.open.iter().copied());
+            open.sort_by_cached_key(|key| {
+                let tail = &self.tails[key];
                 (tail.place != Place::Listed, tail.unread() > 0, tail.changed_at)
             });
-            open.into_iter().take(self.max_open / 4).for_each(|tail| tail.file = None);
+            for key in open.into_iter().take(self.max_open / 4) {
+                self.tails.entry(key).and_modify(|tail| tail.file = None);
+            }
             self.count_open();
         }
         let Some(tail) = self.tails.get_mut(&key) else { return Ok(false) };
         tail.file = tail::open(&tail.path, tail.identity)?;
-        self.open += usize::from(tail.file.is_some());
+        self.open.extend(tail.file.is_some().then_some(key));
         Ok(tail.file.is_some())
     }
 
     /// Opens it if there is room, so that it can be read even if it is deleted before its turn.
     pub(super) fn hold_open(&mut self, key: u64) {
-        if self.open < self.max_open {
+        if self.open.len() < self.max_open {
             // Its turn reports any failure.
             let _ = self.open(key);
         }
