@@ -120,6 +120,8 @@ impl Tailer {
             if tick_at <= now {
                 if save_at <= now || replay.is_stopping() {
                     self.save();
+                    // Listings of many files are far apart.
+                    self.measure();
                     save_at = Instant::now() + self.config.save_every;
                 }
                 self.look(now);
@@ -209,14 +211,17 @@ impl Tailer {
             .collect::<Vec<_>>()
             .into_iter()
             .for_each(|key| self.enqueue(key, now));
+        self.measure();
+        self.listed = (Instant::now(), [self.listed.1[1], began.elapsed()]);
+    }
 
+    fn measure(&mut self) {
         let followed = self.files.tails.values().filter(|tail| tail.has_file());
         let unsafe_bytes = |tail: &Tail| tail.version.size.saturating_sub(tail.safe.offset);
         let figures = self.intake.figures();
         figures.set(BACKLOG_BYTES, followed.clone().map(unsafe_bytes).sum());
         figures.set("Files", followed.count() as u64);
         figures.set("OpenFiles", self.files.count_open() as u64);
-        self.listed = (Instant::now(), [self.listed.1[1], began.elapsed()]);
     }
 
     fn enqueue(&mut self, key: u64, now: Instant) {
