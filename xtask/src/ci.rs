@@ -17,10 +17,15 @@ const FIRST: &[Check] = &[
     ("build", "test --locked --workspace --all-targets --no-run"),
 ];
 
+/// Quiet, so that their progress does not bury the failure of a test beside them.
 const LINTS: &[Check] = &[
-    ("doc tests", "test --locked --workspace --doc"),
-    ("clippy", "clippy --locked --workspace --all-targets -- --deny warnings"),
-    ("rustdoc", "doc --locked --workspace --no-deps --all-features"),
+    ("doc tests", "test --quiet --locked --workspace --doc"),
+    ("clippy", "clippy --quiet --locked --workspace --all-targets -- --deny warnings"),
+    // With the examples, the dependencies have the features that they were built with above.
+    (
+        "rustdoc",
+        "doc --quiet --locked --workspace --lib --bins --examples --no-deps --all-features",
+    ),
     ("tidy", "xtask tidy"),
 ];
 
@@ -72,7 +77,7 @@ fn check_features(binary: &Path) -> Result<()> {
     for (package, features) in FEATURES {
         for feature in *features {
             let arguments = format!(
-                "clippy --locked --package {package} --no-default-features --features={feature} -- --deny warnings"
+                "clippy --quiet --locked --package {package} --no-default-features --features={feature} -- --deny warnings"
             );
             check((&format!("{package} [{feature}]"), &arguments), binary)?;
         }
