@@ -142,6 +142,16 @@ impl ChannelPlan {
         }
     }
 
+    /// Only a topic takes less in one event than in a batch.
+    pub(crate) fn max_event_bytes(&self) -> u64 {
+        let batch = self.max_batch().bytes;
+        match &self.storage {
+            #[cfg(feature = "kafka")]
+            Storage::Kafka(options) => batch.min(options.max_event_bytes()),
+            _ => batch,
+        }
+    }
+
     pub(crate) fn lease_timeout(&self) -> Duration {
         match &self.storage {
             Storage::Memory(options) => options.lease_timeout,

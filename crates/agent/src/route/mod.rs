@@ -55,9 +55,13 @@ impl Route {
         Self { interceptors, selector: Selector::configure(settings, channels) }
     }
 
+    pub(crate) fn intercepts(&self) -> bool {
+        !self.interceptors.is_empty()
+    }
+
     /// Whether every channel gets each batch just as it came.
     pub(crate) fn is_direct(&self) -> bool {
-        self.interceptors.is_empty() && matches!(self.selector, Selector::Replicating(_))
+        !self.intercepts() && matches!(self.selector, Selector::Replicating(_))
     }
 
     /// No event is lost to an interceptor's failure, or grown beyond `max_event_bytes`.

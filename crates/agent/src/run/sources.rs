@@ -109,6 +109,7 @@ impl Agent {
             let outlets = channels().enumerate().map(|(place, channel)| Outlet {
                 name: channel.name.clone(),
                 channel: self.channel(channel),
+                max_event_bytes: channel.max_event_bytes(),
                 keep_alive: channel.keep_alive,
                 replay_limit: channel.replay_limit,
                 required: route.selector.may_require(place),

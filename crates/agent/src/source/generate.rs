@@ -78,11 +78,10 @@ impl Source for Generator {
     fn start(&self, intake: Intake) -> anyhow::Result<Running> {
         let longest = self.body.as_ref().map_or(u64::MAX.to_string().len(), Vec::len) as u64
             + Size::EVENT_OVERHEAD;
-        let limit = intake.max_batch();
+        let (limit, most) = (intake.max_batch(), intake.max_event_bytes());
         anyhow::ensure!(
-            longest <= limit.bytes,
-            "an event of {longest} bytes exceeds its channel's limit of {}",
-            limit.bytes
+            longest <= most,
+            "an event of {longest} bytes exceeds its channel's limit of {most}"
         );
         let fitting = limit.bytes.min(2 * MAX_EVENT_BYTES as u64) / longest;
         let batch_size = self.batch_size.min(limit.events).min(fitting as usize);

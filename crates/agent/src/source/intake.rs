@@ -18,6 +18,7 @@ use crate::text::Throttle;
 pub(crate) struct Outlet {
     pub name: String,
     pub channel: Arc<dyn Channel>,
+    pub max_event_bytes: u64,
     pub keep_alive: Duration,
     pub replay_limit: FillLimit,
     /// Whether some event may require it.
@@ -160,6 +161,19 @@ impl Intake {
         self.0.outlets.iter().map(limit).fold(Size::events(usize::MAX), Size::min)
     }
 
+    /// The most that the required channels take in one event, with its headers.
+    pub(crate) fn max_event_bytes(&self) -> u64 {
+        let required = self.0.outlets.iter().filter(|outlet| outlet.required);
+        required.map(|outlet| outlet.max_event_bytes).min().unwrap_or(u64::MAX)
+    }
+
+    /// Where a source cuts long input. A piece leaves room for what interceptors add, since their
+    /// work, a mask too, is undone if the result is too large.
+    pub(crate) fn max_piece_bytes(&self) -> usize {
+        let most = self.max_event_bytes().min(MAX_EVENT_BYTES as u64) as usize;
+        most - if self.0.route.intercepts() { INTERCEPTOR_BYTES.min(most / 8) } else { 0 }
+    }
+
     /// The most events in a batch that a client has formed, and that cannot be split.
     pub(crate) fn max_client_events(&self) -> usize {
         // Routing may leave each channel few enough.
@@ -234,7 +248,7 @@ impl Intake {
         let (events, single) = (batch.len() as u64, call == Call::Single);
         counters.events_received.add(events);
         counters.calls_received[usize::from(single)].add(1);
-        let (mut rest, mut receipts) = (self.intercept(batch, limit), Vec::new());
+        let (mut rest, mut receipts) = (self.intercept(batch), Vec::new());
         while !rest.is_empty() {
             let may_split =
                 matches!(call, Call::Own | Call::Replayable) && !rest.size().fits(limit);
@@ -245,10 +259,11 @@ impl Intake {
         Ok(Accepted { intake: self.clone(), events, single, receipts })
     }
 
-    fn intercept(&self, batch: Batch, limit: Size) -> Batch {
+    fn intercept(&self, batch: Batch) -> Batch {
         let Inner { name, route, counters, route_trouble, .. } = &*self.0;
         let is_long_work = batch.size().bytes > INTERCEPT_IN_PLACE_BYTES && !route.is_direct();
-        let work = || route.intercept(batch, limit.bytes.min(MAX_EVENT_BYTES as u64) as usize);
+        let limit = self.max_event_bytes().min(MAX_EVENT_BYTES as u64) as usize;
+        let work = || route.intercept(batch, limit);
         let outcome = if is_long_work { tokio::task::block_in_place(work) } else { work() };
         counters.filtered.add(outcome.discarded);
         counters.interceptor_failures.add(outcome.failed);
@@ -348,6 +363,8 @@ impl Intake {
     }
 }
 
+/// What interceptors may add to a piece.
+const INTERCEPTOR_BYTES: usize = 4096;
 /// A larger batch is intercepted off the threads that serve connections.
 const INTERCEPT_IN_PLACE_BYTES: u64 = 256 << 10;
 /// Once the agent is stopping, a batch waits no longer than this for room.

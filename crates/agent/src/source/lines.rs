@@ -23,7 +23,12 @@ pub(super) struct Lines {
 }
 
 impl Lines {
-    pub(super) fn new(charset: Charset, max_chars: usize, max_batch: Size) -> Self {
+    pub(super) fn new(
+        charset: Charset,
+        max_chars: usize,
+        max_batch: Size,
+        max_event_bytes: u64,
+    ) -> Self {
         let decoder = match charset {
             Charset::Other(encoding) if encoding.output_encoding() != encoding => {
                 Some(encoding.new_decoder())
@@ -31,9 +36,9 @@ impl Lines {
             Charset::Other(encoding) => Some(encoding.new_decoder_without_bom_handling()),
             _ => None,
         };
-        let max_bytes =
-            max_batch.bytes.saturating_sub(Size::EVENT_OVERHEAD).min(MAX_EVENT_BYTES as u64)
-                as usize;
+        let max_bytes = max_event_bytes
+            .saturating_sub(Size::EVENT_OVERHEAD)
+            .min(MAX_EVENT_BYTES as u64) as usize;
         Self {
             charset,
             decoder,
@@ -144,7 +149,7 @@ mod tests {
     /// The lines and the fault, for input cut into chunks of this size.
     fn read(input: &[u8], chunk: usize, charset: &str) -> (Vec<Vec<u8>>, Option<String>) {
         let limit = Size { events: 2, bytes: 40 };
-        let mut lines = Lines::new(Charset::parse(charset).unwrap(), 12, limit);
+        let mut lines = Lines::new(Charset::parse(charset).unwrap(), 12, limit, limit.bytes);
         let mut found = Vec::new();
         for chunk in input.chunks(chunk).chain([&[][..]]) {
             lines.feed(chunk.to_vec());

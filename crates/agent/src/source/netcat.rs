@@ -101,7 +101,8 @@ impl Netcat {
         reset: &AtomicBool,
     ) -> Result<(), String> {
         let [least, most] = READ_BYTES;
-        let mut lines = Lines::new(self.charset, self.max_chars, intake.max_batch());
+        let (max_batch, max_event) = (intake.max_batch(), intake.max_event_bytes());
+        let mut lines = Lines::new(self.charset, self.max_chars, max_batch, max_event);
         let mut held: Option<Held> = None;
         let mut read_bytes = least;
         loop {

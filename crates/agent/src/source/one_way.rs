@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
-use tx::Batch;
+use tx::{Batch, Size};
 
-use super::{BACKLOG_BYTES, Intake};
+use super::{Accepted, BACKLOG_BYTES, Intake, Refusal};
 
 const BATCHES_IN_FLIGHT: u32 = 32;
 const MEASURE_EVERY: Duration = Duration::from_millis(200);
@@ -46,17 +46,10 @@ impl OneWay {
         }
         let slot = Arc::clone(&self.slots).acquire_owned().await;
         let intake = self.intake.clone();
-        let mut put = intake.put(batch.clone()).await.map(|accepted| accepted.acknowledged());
+        let put = intake.put(batch.clone()).await.map(Accepted::acknowledged);
         tokio::spawn(async move {
-            while let Err(refusal) = async { put?.await }.await {
-                if refusal.is_final() || intake.stop_token().is_cancelled() {
-                    intake.figures().add(DROPPED, batch.len() as u64);
-                    let (name, events) = (intake.name(), batch.len());
-                    tracing::error!("source {name}: dropped {events} events: {refusal}");
-                    break;
-                }
-                tokio::time::sleep(RETRY_AFTER).await;
-                put = intake.put(batch.clone()).await.map(|accepted| accepted.acknowledged());
+            if let Err(refusal) = async { put?.await }.await {
+                put_again(&intake, batch, refusal).await;
             }
             drop(slot);
         });
@@ -65,5 +58,29 @@ impl OneWay {
     /// Waits until every batch is acknowledged or counted.
     pub(super) async fn finish(&self) {
         let _ = self.slots.acquire_many(BATCHES_IN_FLIGHT).await;
+    }
+}
+
+/// Halves a batch that can never fit, so that an event is not dropped for its neighbour's size.
+async fn put_again(intake: &Intake, mut batch: Batch, mut refusal: Refusal) {
+    let mut left = Vec::new();
+    loop {
+        if refusal.is_final() && batch.len() > 1 {
+            let first = batch.split_to(Size::events(batch.len() / 2));
+            left.extend([batch, first]);
+        } else if refusal.is_final() || intake.stop_token().is_cancelled() {
+            intake.figures().add(DROPPED, batch.len() as u64);
+            let (name, events) = (intake.name(), batch.len());
+            tracing::error!("source {name}: dropped {events} events: {refusal}");
+        } else {
+            tokio::time::sleep(RETRY_AFTER).await;
+            left.push(batch);
+        }
+        (batch, refusal) = loop {
+            let Some(next) = left.pop() else { return };
+            if let Err(why) = async { intake.put(next.clone()).await?.acknowledged().await }.await {
+                break (next, why);
+            }
+        };
     }
 }

@@ -101,7 +101,7 @@ async fn read_batch(
     reader: &mut impl Reader,
 ) -> Batch {
     // One datagram at a time if the channel is so small that the next might never fit.
-    let tiny = intake.max_batch().bytes < 2 * MAX_DATAGRAM_BYTES as u64;
+    let tiny = intake.max_event_bytes() < 2 * MAX_DATAGRAM_BYTES as u64;
     let mut batch = BatchBuilder::default();
     for _ in 0..if tiny { 1 } else { BATCH.events } {
         let Ok((bytes, sender)) = socket.try_recv_from(buffer) else { break };

@@ -108,6 +108,17 @@ fn bad_and_long_messages_are_kept_and_flagged_among_good_ones() {
 }
 
 #[test]
+fn a_word_too_long_for_a_host_stays_in_the_body() {
+    let [host, word] = [255, 256].map(|bytes| "h".repeat(bytes));
+    let found = events("syslogtcp", "", format!("<1>- {host} a\n<1>- {word} b\n"));
+    let shown = |event: &Value| (event["headers"]["host"].clone(), event["body"].clone());
+    assert_eq!(
+        found.iter().map(shown).collect::<Vec<_>>(),
+        [(json!(host), json!("a")), (Value::Null, json!(format!("<1>- {word} b")))]
+    );
+}
+
+#[test]
 fn tcp_waits_for_a_full_channel() {
     let site = site("syslogtcp", "", &format!("{FILE_SINK}a.channels.c.capacity = 100"));
     site.write("out", "a file in the way of the sink's directory");

@@ -12,7 +12,7 @@ use crate::broker::Broker;
 
 type Run = (&'static str, fn(&Broker, &Path) -> Result<String>);
 
-const RUNS: [Run; 7] = [
+const RUNS: [Run; 8] = [
     ("records", records::both_ways),
     ("too-large", records::too_large),
     ("retention", records::retention),
@@ -20,6 +20,7 @@ const RUNS: [Run; 7] = [
     ("full-disk", failures::full_disk_incident),
     ("logs", failures::logs_through_kafka),
     ("channel", failures::channel),
+    ("long-line", records::long_line),
 ];
 
 pub(super) fn run() -> Result<()> {

@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::file_channel;
-use crate::agent::{Node, Program, wait_until};
+use super::{file_channel, file_sink};
+use crate::agent::{Node, Program, keys, wait_until};
 use crate::broker::{Broker, SASL_PASSWORD};
 use crate::java::STORE_PASSWORD;
 
@@ -146,6 +146,34 @@ pub(super) fn too_large(broker: &Broker, dir: &Path) -> Result<String> {
         "the large events are not kept"
     );
     Ok("the small events arrived once, and the large ones are kept".into())
+}
+
+/// With the defaults of the source, the client and the broker.
+pub(super) fn long_line(broker: &Broker, dir: &Path) -> Result<String> {
+    broker.create("long", 1)?;
+    let (log, out, line) = (dir.join("a.log"), dir.join("out"), "x".repeat(5 << 19));
+    std::fs::create_dir_all(dir)?;
+    std::fs::write(&log, format!("first\n{line}\nlast\n"))?;
+    let source = format!(
+        "type = TAILDIR; channels = c; filegroups = g; filegroups.g = {}; positionFile = {}",
+        log.display(),
+        dir.join("positions").display()
+    );
+    let channel = format!(
+        "type = kafka; kafka.bootstrap.servers = 127.0.0.1:{}; kafka.topic = long
+         kafka.consumer.group.id = long",
+        broker.plain
+    );
+    let text = keys("a", "sources = s; channels = c")
+        + &keys("a.sources.s", &source)
+        + &keys("a.channels.c", &channel)
+        + &file_sink(&out, "sink.rollInterval = 0");
+    let node = Node::running(dir, &text)?;
+    wait_for(&node, "SINK.k", "EventDrainSuccessCount", 5)?;
+    let file = out.read_dir()?.next().context("there is no output")??;
+    let arrived = std::fs::read_to_string(file.path())?.replace('\n', "");
+    ensure!(arrived == format!("first{line}last"), "{} other bytes arrived", arrived.len());
+    Ok("a line of 2.5 MiB passed the channel whole, in three pieces".into())
 }
 
 pub(super) fn retention(broker: &Broker, dir: &Path) -> Result<String> {

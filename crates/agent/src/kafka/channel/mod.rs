@@ -20,6 +20,9 @@ use crate::Settings;
 use crate::gauges::Figures;
 use crate::lock::lock;
 
+/// Set aside in a record, which has the header `key` a second time.
+const KEY_BYTES: u64 = 1024;
+
 #[derive(Clone)]
 pub(crate) struct Options {
     topic: String,
@@ -63,6 +66,12 @@ impl Options {
 
     pub(crate) fn topic(&self) -> &str {
         &self.topic
+    }
+
+    /// The largest event that fits a record.
+    pub(crate) fn max_event_bytes(&self) -> u64 {
+        let record = self.producer.max_record_bytes().saturating_sub(outbox::RECORD_OVERHEAD);
+        record - KEY_BYTES.min(record / 8)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::kafka::producer::{Failure, Flight, Producer};
 use crate::lock::lock;
 
 /// A record's bytes beyond its event's, at most.
-const RECORD_OVERHEAD: u64 = 128;
+pub(super) const RECORD_OVERHEAD: u64 = 128;
 
 pub(super) struct Outbox {
     owner: String,

@@ -7,8 +7,8 @@ use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use tx::{Batch, BatchBuilder, Size};
 
 use super::format::{BadBytes, Cr, Format};
+use crate::Intake;
 use crate::charset::Charset;
-use crate::{Intake, MAX_EVENT_BYTES};
 
 const PIECES: &str = "LinePieceCount";
 const DECODE_ERRORS: &str = "DecodeErrorCount";
@@ -77,6 +77,7 @@ impl Cutter {
         head: &[u8],
         headers: Vec<(String, String)>,
         limit: Size,
+        max_piece_bytes: usize,
     ) -> Self {
         let mut format = format.clone();
         let mark =
@@ -86,9 +87,8 @@ impl Cutter {
                 Some(if encoding == UTF_8 { Charset::Utf8 } else { Charset::Other(encoding) });
         }
         let header_bytes: usize =
-            headers.iter().map(|(name, value)| name.len() + value.len() + 6).sum();
-        let room = (limit.bytes.min(MAX_EVENT_BYTES as u64) as usize)
-            .saturating_sub(header_bytes + SPARE_BYTES);
+            headers.iter().map(|(name, value)| name.len() + value.len() + 12).sum();
+        let room = max_piece_bytes.saturating_sub(header_bytes + SPARE_BYTES);
         let growth = if format.charset.is_some() { 3 } else { 1 };
         format.max_bytes =
             format.max_bytes.min(format.max_chars.saturating_mul(4)).min(room / growth).max(4);
@@ -298,7 +298,7 @@ mod tests {
 
     /// Each body with `|` after it, or `+` if it is a piece, or `!` if it is flagged.
     fn cut(format: &Format, input: &[u8], step: usize) -> Vec<u8> {
-        let cutter = Cutter::new(format, input, Vec::new(), Size::events(2));
+        let cutter = Cutter::new(format, input, Vec::new(), Size::events(2), usize::MAX);
         let (mut start, mut shown) = (cutter.mark_bytes, Vec::new());
         let ends = (start..input.len()).step_by(step).map(|end| (end, Flush::Nothing));
         for (end, flush) in ends.chain([(input.len(), Flush::All)]) {

@@ -169,8 +169,9 @@ impl Exec {
                 () = tokio::time::sleep(quiet), if awaits_more => Flush::Lines,
             };
             let is_first = cutter.is_none();
-            let cutter =
-                cutter.get_or_insert_with(|| Cutter::new(&self.format, &text, Vec::new(), limit));
+            let cutter = cutter.get_or_insert_with(|| {
+                Cutter::new(&self.format, &text, Vec::new(), limit, intake.max_piece_bytes())
+            });
             let (mut start, mut odd) =
                 (if is_first { cutter.mark_bytes } else { 0 }, Oddities::default());
             while let (batch, used @ 1..) = cutter.batch(&text[start..], flush, None, &mut odd) {

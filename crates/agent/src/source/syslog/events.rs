@@ -11,14 +11,16 @@ use super::fields::{self, Fields};
 use super::frames::Frame;
 use crate::java::{DatePattern, Pattern, Replacement};
 use crate::net::names;
-use crate::{Intake, MAX_EVENT_BYTES, Settings, Value};
+use crate::{Intake, Settings, Value};
 
 const STATUS: &str = "flume.syslog.status";
 const MAX_KNOWN_NAMES: usize = 4096;
+/// RFC 5424's limit. It keeps the headers within the room that is left for them.
+const MAX_HOST_BYTES: usize = 255;
 
 /// The most that a message may have, so that it fits the channels with its headers.
 pub(super) fn room(intake: &Intake) -> usize {
-    (intake.max_batch().bytes.min(MAX_EVENT_BYTES as u64) as usize).saturating_sub(1024).max(1)
+    intake.max_piece_bytes().saturating_sub(1024).max(1)
 }
 
 /// Flume has two parsers, which differ in their headers.
@@ -219,6 +221,7 @@ impl Events {
         let priority = fields::priority(message).filter(|_| is_start);
         let custom = self.options.custom.as_ref().and_then(|custom| custom.read(message));
         let fields = priority.and_then(|(_, rest)| custom.or_else(|| Fields::read(rest)));
+        let fields = fields.filter(|fields| fields.host.len() <= MAX_HOST_BYTES);
         // Without a host, the next word is the tag, as in `sshd[7]:`.
         let is_host = |host: &str| {
             !is_single

@@ -78,7 +78,8 @@ impl Reader {
             .min(Size { events: config.batch_size, bytes: MAX_EVENT_BYTES as u64 });
         let content = match &config.deserializer {
             Deserializer::Lines(format) => {
-                let cutter = Cutter::new(format, input.fill_buf()?, headers.clone(), limit);
+                let (head, piece) = (input.fill_buf()?, intake.max_piece_bytes());
+                let cutter = Cutter::new(format, head, headers.clone(), limit, piece);
                 input.skip_to(from.offset.max(cutter.mark_bytes as u64))?;
                 Content::Lines {
                     cutter,
@@ -126,7 +127,7 @@ impl Reader {
         let Self { input, headers, limit, .. } = self;
         let header_bytes: usize =
             headers.iter().map(|(name, value)| name.len() + value.len() + 12).sum();
-        let room = limit.bytes.saturating_sub(header_bytes as u64 + 32);
+        let room = intake.max_piece_bytes().saturating_sub(header_bytes + 32) as u64;
         match &mut self.content {
             Content::Lines { cutter, text, start, flush, fault } => loop {
                 let mut odd = Oddities::default();

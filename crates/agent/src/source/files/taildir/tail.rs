@@ -191,7 +191,7 @@ impl Tail {
         headers
             .extend(config.file_header.clone().map(|name| (name, self.path.display().to_string())));
         let limit = intake.max_batch().min(Size::events(config.batch_size));
-        let cutter = Cutter::new(&config.format, head, headers, limit);
+        let cutter = Cutter::new(&config.format, head, headers, limit, intake.max_piece_bytes());
         let mut start =
             if self.read.offset == 0 { cutter.mark_bytes.min(text.len()) } else { context };
         let (mut batches, mut odd) = (Vec::new(), Oddities::default());
