@@ -7,7 +7,6 @@ use bytes::Bytes;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use ring::hmac;
 
-use super::packing::{Keys, SEAL_BYTES, Unreadable};
 use crate::task::Scheduler;
 
 /// The key's ID and the salt.
@@ -19,29 +18,23 @@ type Covered = (u16, u32);
 #[derive(Clone)]
 pub(super) struct Key {
     /// Tells a wrong key from a changed frame.
-    id: [u8; 8],
+    pub id: [u8; 8],
     master: hmac::Key,
 }
 
-impl Keys {
-    /// Adds a key with which frames can be read.
-    #[must_use]
-    pub fn with(mut self, key: &[u8; 32]) -> Self {
-        let master = hmac::Key::new(hmac::HMAC_SHA256, key);
-        let mut id = [0; 8];
-        id.copy_from_slice(&hmac::sign(&master, b"key id").as_ref()[..8]);
-        self.known.push(Key { id, master });
-        self
-    }
-
-    /// Adds the key with which new frames are encrypted. An earlier one still reads its frames.
-    #[must_use]
-    pub fn with_active(self, key: &[u8; 32]) -> Self {
-        Self { active: Some(self.known.len()), ..self.with(key) }
-    }
+/// The ID of the key that a sealed payload needs.
+pub(super) fn key_id(sealed: &[u8]) -> Option<[u8; 8]> {
+    sealed.get(..PREFIX)?.first_chunk().copied()
 }
 
 impl Key {
+    pub(super) fn new(key: &[u8; 32]) -> Self {
+        let master = hmac::Key::new(hmac::HMAC_SHA256, key);
+        let mut id = [0; 8];
+        id.copy_from_slice(&hmac::sign(&master, b"key id").as_ref()[..8]);
+        Self { id, master }
+    }
+
     fn for_frame(
         &self,
         salt: &[u8],
@@ -59,7 +52,7 @@ impl Key {
         covered: Covered,
         scheduler: &Scheduler,
     ) -> io::Result<Bytes> {
-        let mut sealed = Vec::with_capacity(plain.len() + SEAL_BYTES as usize);
+        let mut sealed = Vec::with_capacity(PREFIX + plain.len() + AES_256_GCM.tag_len());
         sealed.extend(
             [self.id, scheduler.random()?.to_le_bytes(), scheduler.random()?.to_le_bytes()]
                 .as_flattened(),
@@ -70,15 +63,13 @@ impl Key {
         sealed.extend_from_slice(tag.map_err(|_| io::ErrorKind::FileTooLarge)?.as_ref());
         Ok(sealed.into())
     }
-}
 
-pub(super) fn open(keys: &[Key], sealed: &[u8], covered: Covered) -> Result<Bytes, Unreadable> {
-    let (id, rest) = sealed.split_first_chunk().ok_or(Unreadable::Forged)?;
-    let (salt, rest) = rest.split_at_checked(PREFIX - id.len()).ok_or(Unreadable::Forged)?;
-    let key =
-        keys.iter().find(|key| key.id == *id).ok_or(Unreadable::NoKey(u64::from_be_bytes(*id)))?;
-    let ((key, nonce, aad), mut plain) = (key.for_frame(salt, covered), rest.to_vec());
-    let length = key.open_in_place(nonce, aad, &mut plain).map_err(|_| Unreadable::Forged)?.len();
-    plain.truncate(length);
-    Ok(plain.into())
+    /// `None` if the payload or what it covers was changed.
+    pub(super) fn open(&self, sealed: &[u8], covered: Covered) -> Option<Bytes> {
+        let (prefix, rest) = sealed.split_at_checked(PREFIX)?;
+        let ((key, nonce, aad), mut plain) = (self.for_frame(&prefix[8..], covered), rest.to_vec());
+        let length = key.open_in_place(nonce, aad, &mut plain).ok()?.len();
+        plain.truncate(length);
+        Some(plain.into())
+    }
 }

@@ -2,6 +2,8 @@
 
 use bytes::Bytes;
 
+#[cfg(feature = "encryption")]
+use super::cipher::{self, Key};
 use crate::{Error, Options};
 
 // A frame's flags.
@@ -10,7 +12,7 @@ const ZSTD: u16 = 8;
 const ENCRYPTED: u16 = 16;
 
 /// What encryption adds to a frame: the key's ID, a salt and the tag.
-pub(crate) const SEAL_BYTES: u64 = 40;
+const SEAL_BYTES: u64 = 40;
 
 /// How new frames are compressed. One that would not shrink is stored as it is.
 ///
@@ -35,9 +37,30 @@ pub enum Compression {
 #[derive(Clone, Default)]
 pub struct Keys {
     #[cfg(feature = "encryption")]
-    pub(super) known: Vec<super::cipher::Key>,
+    known: Vec<Key>,
     /// The index of the key for new frames.
-    pub(super) active: Option<usize>,
+    active: Option<usize>,
+}
+
+#[cfg(feature = "encryption")]
+impl Keys {
+    /// Adds a key with which frames can be read.
+    #[must_use]
+    pub fn with(mut self, key: &[u8; 32]) -> Self {
+        self.known.push(Key::new(key));
+        self
+    }
+
+    /// Adds the key with which new frames are encrypted. An earlier one still reads its frames.
+    #[must_use]
+    pub fn with_active(self, key: &[u8; 32]) -> Self {
+        Self { active: Some(self.known.len()), ..self.with(key) }
+    }
+
+    fn for_payload(&self, sealed: &[u8]) -> Result<&Key, Unreadable> {
+        let id = cipher::key_id(sealed).ok_or(Unreadable::Forged)?;
+        self.known.iter().find(|key| key.id == id).ok_or(Unreadable::NoKey(u64::from_be_bytes(id)))
+    }
 }
 
 impl Keys {
@@ -90,7 +113,9 @@ pub(crate) fn unpack(
 ) -> Result<Bytes, Unreadable> {
     let payload = match flags & ENCRYPTED {
         #[cfg(feature = "encryption")]
-        ENCRYPTED => super::cipher::open(&keys.known, &payload, (flags, count))?,
+        ENCRYPTED => {
+            keys.for_payload(&payload)?.open(&payload, (flags, count)).ok_or(Unreadable::Forged)?
+        }
         _ => payload,
     };
     let _ = (keys, count);
