@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use queue_index::Checkpoint;
 
 use super::Notice;
-use super::tier::Shared;
+use super::shared::Shared;
 use crate::StorageError;
 
 const RETRY: Duration = Duration::from_secs(1);

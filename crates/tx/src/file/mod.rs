@@ -6,6 +6,7 @@ mod notice;
 mod options;
 mod reader;
 mod rebuild;
+pub(crate) mod shared;
 pub(crate) mod tier;
 #[doc(hidden)]
 pub mod tools;
@@ -20,7 +21,8 @@ use queue_index::PutId;
 use wal_core::task::Signal;
 
 use self::ledger::Admission;
-use self::tier::{DiskLease, DiskTier, MAX_WRITING_BYTES};
+use self::shared::DiskLease;
+use self::tier::{DiskTier, MAX_WRITING_BYTES};
 use crate::parts::{Front, Hub, Settled, Store, Urge, Wait, numbers_at};
 use crate::{
     Batch, Bound, FillLimit, PutError, Receipt, SaveError, Size, Stats, StorageError, TakeError,

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use queue_index::{LeaseId, Run, State as Pending};
-use wal_core::{Cursor, Damage, Entry, Position};
+use wal_core::{Damage, Entry, Position};
 
-use super::tier::{DiskLease, Shared};
+use super::shared::{DiskLease, Reader, Shared};
 use super::{Loss, LossCause, Notice};
 use crate::parts::{Shelf, Shelves};
 use crate::{Batch, Size, StorageError};
@@ -14,21 +14,6 @@ use crate::{Batch, Size, StorageError};
 /// Frames just read are kept up to this size, for takers that lease in one order and read in
 /// another.
 const RECENT_BYTES: u64 = 2 << 20;
-
-#[derive(Default)]
-pub(super) struct Reader {
-    cursor: Option<Cursor>,
-    recent: Shelves,
-}
-
-impl Reader {
-    /// An open descriptor would keep a deleted file's space.
-    pub(super) fn close_if_in(&mut self, files: &[u64]) {
-        if self.cursor.as_ref().is_some_and(|cursor| files.contains(&cursor.position().file)) {
-            *self = Self::default();
-        }
-    }
-}
 
 /// The next piece of a take.
 #[derive(Clone)]

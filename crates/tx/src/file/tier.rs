@@ -10,8 +10,8 @@ use wal_core::task::{Bell, Mutex, Worker};
 use wal_core::{Committed, Log, Position, Reservation, Segment, Survey};
 
 use super::ledger::{Admission, Ledger, State};
-use super::reader::Reader;
 use super::rebuild::rebuild;
+use super::shared::{DiskLease, Reader, Shared};
 use super::{FileOptions, Notice};
 use crate::parts::{Hub, Outcome, Settled};
 use crate::{
@@ -20,24 +20,6 @@ use crate::{
 
 /// The most that batches on their way to the disk may hold in memory, unless one is alone.
 pub const MAX_WRITING_BYTES: u64 = 64 << 20;
-
-#[derive(Debug)]
-#[doc(hidden)]
-pub struct DiskLease {
-    pub id: LeaseId,
-    pub(super) runs: Vec<Run>,
-    /// The events that have been read.
-    pub numbers: Vec<Range<u64>>,
-    /// When the first of them was put.
-    pub unix_millis: Option<u64>,
-}
-
-pub(super) struct Shared {
-    pub ledger: Arc<Ledger>,
-    pub log: Log,
-    pub checkpoint: CheckpointFile,
-    pub reader: Mutex<Reader>,
-}
 
 #[doc(hidden)]
 pub struct DiskTier {

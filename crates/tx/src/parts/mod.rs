@@ -22,7 +22,8 @@ pub(crate) use shelf::{Shelf, Shelves};
 use wal_core::task::Signal;
 
 pub use crate::file::ledger::Admission;
-pub use crate::file::tier::{DiskLease, DiskTier, MAX_WRITING_BYTES};
+pub use crate::file::shared::DiskLease;
+pub use crate::file::tier::{DiskTier, MAX_WRITING_BYTES};
 use crate::{
     Batch, CommitError, FillLimit, PutError, Receipt, SaveError, Size, Stats, StorageError,
     TakeError,

@@ -1,0 +1,44 @@
+//! What the disk tier shares with its reader and its keeper.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use queue_index::{CheckpointFile, LeaseId, Run};
+use wal_core::task::Mutex;
+use wal_core::{Cursor, Log};
+
+use super::ledger::Ledger;
+use crate::parts::Shelves;
+
+#[derive(Debug)]
+#[doc(hidden)]
+pub struct DiskLease {
+    pub id: LeaseId,
+    pub(super) runs: Vec<Run>,
+    /// The events that have been read.
+    pub numbers: Vec<Range<u64>>,
+    /// When the first of them was put.
+    pub unix_millis: Option<u64>,
+}
+
+pub(super) struct Shared {
+    pub ledger: Arc<Ledger>,
+    pub log: Log,
+    pub checkpoint: CheckpointFile,
+    pub reader: Mutex<Reader>,
+}
+
+#[derive(Default)]
+pub(super) struct Reader {
+    pub cursor: Option<Cursor>,
+    pub recent: Shelves,
+}
+
+impl Reader {
+    /// An open descriptor would keep a deleted file's space.
+    pub(super) fn close_if_in(&mut self, files: &[u64]) {
+        if self.cursor.as_ref().is_some_and(|cursor| files.contains(&cursor.position().file)) {
+            *self = Self::default();
+        }
+    }
+}
