@@ -170,7 +170,8 @@ fn introduce(page: std::net::SocketAddr) {
     }
     say(format_args!(
         "\nPenstock is running. Send it a log file:\n\n    {program} send 127.0.0.1:44444 < app.log\n\n\
-         The lines land in ./penstock-data/out. Watch them go at http://{page}/\n\
+         The lines land in ./penstock-data/out. Watch them go at http://{page}/ or with:\n\n    \
+         {program} status --watch {page}\n\n\
          `penstock example` prints this configuration.\n"
     ));
 }
