@@ -31,7 +31,7 @@ pub(crate) fn remove_headless(options: &Options, path: &Path) -> Result<(), Erro
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let name = format!("{name}.{}", options.environment.scheduler.unix_millis());
     match keep_aside(options, path, 0..u64::MAX, &name) {
-        Err(error) if !matches!(error, Error::NoRoom(_)) && !error.is_disk_full() => Err(error),
+        Err(error) if !error.is_disk_full() => Err(error),
         _ => options.environment.disk.remove(path),
     }
 }

@@ -103,14 +103,14 @@ pub enum Shortage {
     },
     /// Another segment would leave less than
     /// [`Options::min_free_bytes`](crate::Options::min_free_bytes).
-    #[error("{} has {free} bytes free, and another segment needs {needed}", path.display())]
+    #[error("{} has {free} bytes free, and the log needs {needed} to grow", path.display())]
     #[non_exhaustive]
     DiskFull {
         /// The directory with the most room.
         path: PathBuf,
         /// Its free bytes.
         free: u64,
-        /// A segment plus the space to be left free.
+        /// A segment plus the space to be left free, or a new log's two segments.
         needed: u64,
     },
     /// Creating a segment failed.
@@ -130,8 +130,14 @@ impl Error {
         Self::Refused { path: path.into(), reason }
     }
 
-    pub(crate) fn is_disk_full(&self) -> bool {
-        matches!(self.io_kind(), Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+    #[doc(hidden)]
+    pub fn is_disk_full(&self) -> bool {
+        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        match self {
+            Self::NoRoom(Shortage::DiskFull { .. }) => true,
+            Self::NoRoom(Shortage::Failed(error)) => error.is_disk_full(),
+            _ => matches!(self.io_kind(), Some(StorageFull | QuotaExceeded)),
+        }
     }
 
     /// The kind of the underlying I/O error, if there is one.

@@ -90,6 +90,16 @@ fn with_zero_bytes_free_it_opens_drains_and_goes_on_accepting(
     }
 }
 
+/// Takes all events from a channel whose checkpoint cannot be written.
+fn drain_unrecorded(channel: &dyn Channel) -> Vec<u64> {
+    let mut delivered = Vec::new();
+    while let Some(take) = Some(take(channel, 50)).filter(|take| !take.is_empty()) {
+        delivered.extend(numbers(&take));
+        assert!(matches!(take.commit(), Err(CommitError::Checkpoint(_))));
+    }
+    delivered
+}
+
 #[rstest]
 fn a_full_copy_on_write_disk_still_drains_and_frees_its_files(
     #[values(File, Hybrid, HybridAckMemory, HybridNoMemory)] kind: Kind,
@@ -102,15 +112,60 @@ fn a_full_copy_on_write_disk_still_drains_and_frees_its_files(
     disk.set_copy_on_write(true);
 
     let channel = fixture.open();
-    let mut delivered = Vec::new();
-    while let Some(take) = Some(take(&*channel, 50)).filter(|take| !take.is_empty()) {
-        delivered.extend(numbers(&take));
-        assert!(matches!(take.commit(), Err(CommitError::Checkpoint(_))));
-    }
-    assert_eq!(delivered, seq(0..400));
+    assert_eq!(drain_unrecorded(&*channel), seq(0..400));
     assert!(disk.used_bytes("/") <= 2 * SEGMENT);
 
     disk.set_volume_size("/", full);
+    fixture.sim.run_for(WAIT);
+    put(&*channel, 400..410);
+    channel.close().unwrap();
+    let channel = fixture.open();
+    assert_eq!((drain(&*channel), channel.stats().lost), (seq(400..410), 0));
+}
+
+/// A full btrfs does so for a moment.
+#[rstest]
+fn a_full_disk_that_refuses_even_deletions_still_drains_and_later_frees_its_files(
+    #[values(File, Hybrid, HybridAckMemory, HybridNoMemory)] kind: Kind,
+) {
+    let fixture = Fixture::new(kind).unbounded();
+    put(&*fixture.open(), 0..400);
+    let disk = fixture.sim.disk();
+    let full = disk.used_bytes("/");
+    disk.set_volume_size("/", 0);
+    disk.set_copy_on_write(true);
+    disk.inject(|call| (call.operation == Operation::Remove).then_some(Fault::NoSpace));
+
+    let channel = fixture.open();
+    assert_eq!(drain_unrecorded(&*channel), seq(0..400));
+    fixture.sim.run_for(WAIT);
+    assert_eq!(disk.used_bytes("/"), full);
+
+    disk.heal();
+    fixture.sim.run_for(WAIT);
+    assert!(disk.used_bytes("/") <= 2 * SEGMENT);
+    assert_eq!(fixture.kill(channel).stats().lost, 0);
+}
+
+/// If it did not, an agent could not start to drain its other channels.
+#[rstest]
+fn an_unused_or_drained_channel_opens_on_a_full_copy_on_write_disk(
+    #[values(File, Hybrid, HybridAckMemory, HybridNoMemory)] kind: Kind,
+    #[values(0, 400)] events: u64,
+) {
+    let fixture = Fixture::new(kind).unbounded();
+    put(&*fixture.open(), 0..events);
+    let disk = fixture.sim.disk();
+    disk.set_volume_size("/", 0);
+    disk.set_copy_on_write(true);
+    let mut channel = fixture.open();
+    assert_eq!(drain_unrecorded(&*channel), seq(0..events));
+    for _ in 0..3 {
+        fixture.sim.run_for(WAIT);
+        channel = fixture.kill(channel);
+    }
+
+    disk.set_volume_size("/", 1 << 30);
     fixture.sim.run_for(WAIT);
     put(&*channel, 400..410);
     channel.close().unwrap();

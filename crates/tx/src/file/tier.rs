@@ -51,6 +51,7 @@ impl DiskTier {
 
         ensure_key(recovery.survey(), rebuilt.index.oldest())?;
 
+        let existed = recovery.survey().log.is_some();
         let lost = rebuilt.losses.iter().map(|loss| loss.events).sum();
         let recovered = rebuilt.index.counts().depth() + lost;
         let state = State {
@@ -79,9 +80,11 @@ impl DiskTier {
             ledger.notify(&notice);
         }
         let shared = Arc::new(Shared { ledger, log, checkpoint, reader: Mutex::default() });
+        let is_unused = shared.ledger.state.lock().synced.file == 0;
         match shared.sync_and_release() {
-            // An existing channel drains without a checkpoint; a new one should not start so.
-            Err(error) if shared.ledger.state.lock().synced.file == 0 => return Err(error),
+            // A channel drains without a checkpoint. One with nothing to drain should not start
+            // so, unless its disk has filled since it was made.
+            Err(error) if is_unused && !(existed && error.is_disk_full()) => return Err(error),
             Err(error) => shared.ledger.notify(&Notice::Trouble(error)),
             Ok(()) => {}
         }

@@ -102,6 +102,15 @@ impl Shared {
         if changed { Some(scheduler.now()) } else { earliest(retry, next_measure) }
     }
 
+    /// Gets the files that every log keeps.
+    pub(super) fn claim_files(&self) -> Result<(), Error> {
+        while self.tidy_step()? {}
+        while self.state.lock().files < MIN_FILES {
+            self.grow().map_err(Error::NoRoom)?;
+        }
+        Ok(())
+    }
+
     /// Recycles or deletes one file. Returns whether there was one.
     pub(super) fn tidy_step(&self) -> Result<bool, Error> {
         let mut state = self.state.lock();
@@ -202,7 +211,7 @@ impl Shared {
     }
 
     /// Adds a spare in the healthy directory with the most room.
-    pub(super) fn grow(&self) -> Result<(), Shortage> {
+    fn grow(&self) -> Result<(), Shortage> {
         let Options { segment_bytes: size, max_bytes, environment, .. } = &self.options;
         let (essential, avoid_until) = {
             let state = self.state.lock();

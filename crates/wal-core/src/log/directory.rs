@@ -3,9 +3,28 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use super::allocate::MIN_FILES;
 use crate::format::{Header, Name, member_name, segment_name};
 use crate::fs::{Access, Lock};
-use crate::{Error, LogId, Options};
+use crate::{Error, LogId, Options, Shortage};
+
+/// Refuses a new log that plainly does not fit. This comes before any marker is made, since a
+/// marker would let the next attempt pass as an existing log.
+pub(crate) fn ensure_room(options: &Options) -> Result<(), Error> {
+    let (disk, size) = (&options.environment.disk, options.segment_bytes);
+    // A directory that fails is reported when it is joined.
+    let free = |path| disk.ensure_dir(path).and_then(|()| disk.free_bytes(path)).ok();
+    let rooms: Vec<_> =
+        options.directories.iter().filter_map(|dir| Some((free(dir)?, dir))).collect();
+    let files: u64 = rooms.iter().map(|(free, _)| free / size).sum();
+    match rooms.into_iter().max() {
+        Some((free, path)) if files < MIN_FILES as u64 => {
+            let needed = size.saturating_mul(MIN_FILES as u64);
+            Err(Error::NoRoom(Shortage::DiskFull { path: path.clone(), free, needed }))
+        }
+        _ => Ok(()),
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Directory {

@@ -17,8 +17,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use commit::{Commit, Committed, Reservation};
-pub(crate) use directory::Directory;
-pub(crate) use start::Start;
+pub(crate) use directory::{Directory, ensure_room};
+pub(crate) use start::{Claim, Start};
 pub use state::Completion;
 
 use self::state::{Append, State};
@@ -100,7 +100,7 @@ impl Log {
     pub(crate) fn start(
         options: Options,
         mut start: Start,
-        must_claim: bool,
+        claim: Claim,
         observer: Observer,
     ) -> Result<Self, Error> {
         let scheduler = &options.environment.scheduler;
@@ -113,10 +113,12 @@ impl Log {
             options,
             observer,
         });
-        if must_claim {
-            while shared.tidy_step()? {}
-            while shared.state.lock().files < allocate::MIN_FILES {
-                shared.grow().map_err(Error::NoRoom)?;
+        if claim != Claim::Later {
+            match shared.claim_files() {
+                Err(error) if claim == Claim::UnlessFull && error.is_disk_full() => {
+                    (shared.observer)(Change::Trouble(error));
+                }
+                result => result?,
             }
         }
         shared.measure_roughly();

@@ -8,6 +8,17 @@ use crate::fs::Handle;
 use crate::segment::Place;
 use crate::{Gap, Latencies, LogId, Position, Segment};
 
+/// When a log gets its first two files.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Claim {
+    /// Before it opens.
+    Now,
+    /// The same, but a full disk does not keep it from opening.
+    UnlessFull,
+    /// In the background, if it lacks them.
+    Later,
+}
+
 /// What recovery hands over.
 pub(crate) struct Start {
     pub log: LogId,

@@ -11,7 +11,7 @@ pub use survey::{Gap, Survey, TornTail};
 use self::scan::Scan;
 use crate::aside::{self, remove_headless};
 use crate::fs::{Access, Handle, Lock};
-use crate::log::{Change, Directory, Observer, Start};
+use crate::log::{Change, Claim, Directory, Observer, Start, ensure_room};
 use crate::{Error, Log, LogId, Options, Segment};
 
 /// A locked log that has been looked at and not yet changed.
@@ -62,7 +62,10 @@ impl Recovery {
             return Err(error);
         }
         let options = survey.options.clone();
-        let log = survey.log.map_or_else(|| new_identity(&options), Ok)?;
+        let log = match survey.log {
+            Some(log) => log,
+            None => ensure_room(&options).and_then(|()| new_identity(&options))?,
+        };
         let mut directories = Vec::new();
         for (path, lock) in options.directories.iter().zip(locks) {
             let mut directory = Directory::new(path.clone(), lock);
@@ -77,11 +80,16 @@ impl Recovery {
         let report = |error| observer(Change::Trouble(error));
         tidy(&mut survey, &report);
         let tail = open_tail(&mut survey, &report)?;
-        let must_claim = !remembered && survey.segments.is_empty();
+        let claim = match survey.log {
+            None => Claim::Now,
+            // On a full copy-on-write disk, a drained log may have deleted all but its markers.
+            Some(_) if !remembered && survey.segments.is_empty() => Claim::UnlessFull,
+            Some(_) => Claim::Later,
+        };
         let Survey { segments, gaps, spares, end, next_file, next_record, .. } = survey;
         let start =
             Start { log, segments, gaps, spares, end, tail, next_file, next_record, directories };
-        Log::start(options, start, must_claim, observer)
+        Log::start(options, start, claim, observer)
     }
 }
 

@@ -61,6 +61,40 @@ fn space_comes_back_after_a_backlog_and_released_records_do_not() {
 }
 
 #[test]
+fn a_new_log_that_does_not_fit_is_refused_each_time_and_takes_no_space() {
+    let fixture = Fixture::new(1);
+    let disk = fixture.sim.disk();
+    disk.set_volume_size("/", 2 * SEGMENT - 1);
+    for _ in 0..2 {
+        let error = Log::recover(&fixture.options, None).unwrap().resume().unwrap_err();
+        let (free, needed) = (2 * SEGMENT - 1, 2 * SEGMENT);
+        let expected = format!("/log has {free} bytes free, and the log needs {needed} to grow");
+        assert_eq!(error.to_string(), expected);
+        assert!(disk.files().is_empty());
+    }
+    disk.set_volume_size("/", 2 * SEGMENT);
+    assert_eq!(fixture.open().usage().files, 2);
+}
+
+#[test]
+fn a_log_whose_segments_are_gone_opens_on_a_full_disk_but_not_on_a_failing_one() {
+    let fixture = Fixture::new(1);
+    drop(fixture.open());
+    let disk = fixture.sim.disk();
+    let segments = disk.files().into_iter().filter(|path| path.extension() == Some("wal".as_ref()));
+    segments.for_each(|path| disk.set_content(path, None));
+    let failing =
+        |fault| disk.inject(move |call| (call.operation == Operation::Create).then_some(fault));
+
+    failing(Fault::Io);
+    assert!(Log::recover(&fixture.options, None).unwrap().resume().is_err());
+    failing(Fault::Quota);
+    assert_eq!(fixture.open().usage().files, 0);
+    disk.heal();
+    assert_eq!(fixture.open().usage().files, 2);
+}
+
+#[test]
 fn a_full_or_failing_directory_is_passed_over() {
     let mut fixture = Fixture::new(4);
     fixture.options.directories = ["/full", "/failing", "/good"].map(PathBuf::from).to_vec();

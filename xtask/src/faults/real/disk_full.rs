@@ -198,6 +198,12 @@ fn drains(rig: &mut Rig, volume: &Volume, restart: bool) -> Result<()> {
     // Clients that wait for room may wait on until there is some.
     let backlog = rig.gauge("ChannelSize")?;
     wait_until("the backlog is delivered", || Ok(rig.gauge("EventTakeSuccessCount")? >= backlog))?;
+    if restart {
+        // By now the channel may have deleted every file that showed it to be no new one.
+        rig.kill()?;
+        rig.start()?;
+        rig.begin(BULKY)?;
+    }
     hog.stop()?;
     volume.relieve()?;
     rig.accepts(1000)

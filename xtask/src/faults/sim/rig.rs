@@ -32,6 +32,8 @@ pub(super) struct Rig {
     pub cramped: bool,
     /// Even overwriting can fail.
     copy_on_write: bool,
+    /// A channel has been created, so that no lack of space excuses a failure to open it.
+    created: bool,
     /// Files were damaged, so that an event's age may be unknown.
     pub damaged: bool,
 }
@@ -71,6 +73,7 @@ impl Rig {
             limits: Limits::default(),
             cramped: false,
             copy_on_write: false,
+            created: false,
             damaged: false,
         }
     }
@@ -98,13 +101,14 @@ impl Rig {
         self.injector.state().troubled || self.copy_on_write
     }
 
-    /// Opens the channel unless it is open. Only a disk that fails excuses a failure.
+    /// Opens the channel unless it is open. Only a failed call, or a new channel that does not fit,
+    /// excuses a failure.
     pub(super) fn start(&mut self) -> Result<()> {
         while self.channel.is_none() {
             self.oracle.amend(self.kind.contract(&self.options));
             let checkpoint = self.sim.disk().used_bytes(self.options.file.checkpoint_path());
             if self.cramped && checkpoint < FileOptions::CHECKPOINT_BYTES {
-                // P6 is about a channel that has its files.
+                // With no room for a checkpoint, takes may go unrecorded.
                 let mut injected = self.injector.state();
                 (injected.troubled, injected.checkpoint_removed) = (true, true);
                 drop(injected);
@@ -112,10 +116,8 @@ impl Rig {
             }
             let faults = self.injector.state().faults;
             let opened = self.kind.open(&self.options);
-            if opened.is_ok()
-                && self.injector.state().faults > faults
-                && self.injector.state().sync_failed
-            {
+            let met_faults = self.injector.state().faults > faults;
+            if opened.is_ok() && met_faults && self.injector.state().sync_failed {
                 self.oracle.recovery_failed_to_sync();
             }
             self.trace(format_args!("start: {:?}", opened.as_ref().map(drop)));
@@ -126,12 +128,12 @@ impl Rig {
                 }
                 Ok(channel) => {
                     self.limits = Limits::at_start(self, &*channel);
-                    self.channel = Some(channel);
+                    (self.channel, self.created) = (Some(channel), true);
                     if !self.is_troubled() && !self.is_dead() {
                         self.settle();
                     }
                 }
-                Err(_) if self.is_troubled() => break,
+                Err(_) if self.is_troubled() && (met_faults || !self.created) => break,
                 Err(error) => return Err(error).context("P6: the channel does not open"),
             }
         }
