@@ -13,6 +13,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use tempfile::TempDir;
 
 use super::Unavailable;
+use crate::agent::wait_until;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FileSystem {
@@ -115,10 +116,13 @@ impl Volume {
     /// Gives back all that was taken.
     pub(crate) fn relieve(&self) -> Result<()> {
         for entry in fs::read_dir(self.path("ballast"))? {
-            fs::remove_file(entry?.path())?;
+            let path = entry?.path();
+            // Even a deletion needs room on btrfs, which may have none until its next commit.
+            wait_until("the ballast is deleted", || found_room(fs::remove_file(&path)))?;
         }
         // A journal frees blocks only when it commits.
-        Ok(rustix::fs::syncfs(File::open(&self.root)?)?)
+        let root = File::open(&self.root).context("cannot open the volume")?;
+        rustix::fs::syncfs(root).context("cannot sync the volume")
     }
 }
 
@@ -148,15 +152,19 @@ pub(crate) enum Resource {
     Inodes,
 }
 
+/// False for ENOSPC. Any other failure stays an error.
+fn found_room(outcome: io::Result<()>) -> Result<bool> {
+    match outcome {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::StorageFull => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
 /// Repeats a step until it meets ENOSPC.
 fn until_full(mut step: impl FnMut() -> io::Result<()>) -> Result<()> {
-    loop {
-        match step() {
-            Ok(()) => {}
-            Err(error) if error.kind() == ErrorKind::StorageFull => return Ok(()),
-            Err(error) => return Err(error).context("cannot fill the volume"),
-        }
-    }
+    while found_room(step()).context("cannot fill the volume")? {}
+    Ok(())
 }
 
 impl Resource {
