@@ -42,11 +42,12 @@ pub(in crate::faults) fn xfs(request: &Request) -> Vec<Row> {
     on_one(request, FileSystem::Xfs, &CASES[..CASES.len() - 2])
 }
 
-/// Where even an overwrite needs space, the promise is only to drain.
+/// Where even an overwrite needs space, the promise is only to open and to drain.
 pub(in crate::faults) fn copy_on_write(request: &Request) -> Vec<Row> {
     let cases: &[Case] = &[
         ("filled by another program", |rig, [volume, _]| drains(rig, volume, false)),
         ("restarted at zero bytes free", |rig, [volume, _]| drains(rig, volume, true)),
+        ("restarted unused at zero bytes free", restarted_unused),
     ];
     on_one(request, FileSystem::Btrfs, cases)
 }
@@ -182,6 +183,17 @@ fn sink_directory(rig: &mut Rig, [volume, _]: &[Volume; 2]) -> Result<()> {
     volume.relieve()
 }
 
+/// A dead-letter channel is often so, and the agent starts only if all its channels open.
+fn restarted_unused(rig: &mut Rig, [volume, _]: &[Volume; 2]) -> Result<()> {
+    start_blocked_on(rig, volume)?;
+    let hog = volume.hog(Resource::Bytes)?;
+    rig.kill()?;
+    rig.start()?;
+    hog.stop()?;
+    volume.relieve()?;
+    rig.unblock_sink()
+}
+
 fn drains(rig: &mut Rig, volume: &Volume, restart: bool) -> Result<()> {
     start_blocked_on(rig, volume)?;
     rig.send(Traffic { events: 3000, ..BULKY })?;
@@ -198,12 +210,6 @@ fn drains(rig: &mut Rig, volume: &Volume, restart: bool) -> Result<()> {
     // Clients that wait for room may wait on until there is some.
     let backlog = rig.gauge("ChannelSize")?;
     wait_until("the backlog is delivered", || Ok(rig.gauge("EventTakeSuccessCount")? >= backlog))?;
-    if restart {
-        // By now the channel may have deleted every file that showed it to be no new one.
-        rig.kill()?;
-        rig.start()?;
-        rig.begin(BULKY)?;
-    }
     hog.stop()?;
     volume.relieve()?;
     rig.accepts(1000)
