@@ -46,7 +46,7 @@ impl State {
         !self.spares.is_empty() && self.fits_without(extra, |index| index == 0)
     }
 
-    pub(super) fn has_many_spares(&self) -> bool {
+    fn has_many_spares(&self) -> bool {
         self.spares.len() > IDLE_SPARES
             && self.fits_without(self.wanted, |index| index <= IDLE_SPARES)
     }
@@ -67,7 +67,7 @@ impl State {
     }
 
     /// A spare to delete: outgrown or one too many, and not needed by any reservation.
-    fn surplus_spare(&self, options: &Options) -> Option<usize> {
+    pub(super) fn surplus_spare(&self, options: &Options) -> Option<usize> {
         let unwanted = |place| self.has_outgrown(place, options);
         (0..self.spares.len())
             .find(|&index| unwanted(&self.spares[index]) && self.fits_without(0, |i| i == index))

@@ -21,7 +21,7 @@ impl Drop for Reservation {
             let mut state = shared.state.lock();
             state.reserved.remove(self.bytes);
             state.announce_room();
-            if state.has_many_spares() {
+            if state.surplus_spare(&shared.options).is_some() {
                 shared.allocator.ring();
             }
         }

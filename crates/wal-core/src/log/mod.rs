@@ -225,12 +225,16 @@ impl Log {
         let mut state = shared.state.lock();
         reservation.shared = None;
         state.reserved.remove(reservation.bytes);
-        let append = state.enqueue(&reservation, frames, unix_millis, completion)?;
-        let (records, rolled) = (append.records.clone(), append.roll.is_some());
+        let queued = state.enqueue(&reservation, frames, unix_millis, completion);
+        let rolled = queued.as_ref().is_ok_and(|append| append.roll.is_some());
+        let records = queued.map(|append| append.records.clone());
+        // A reservation can hold back more spares than its append uses.
+        let has_surplus = state.surplus_spare(&shared.options).is_some();
         drop(state);
-        if rolled {
+        if rolled || has_surplus {
             shared.allocator.ring();
         }
+        let records = records?;
         shared.flusher.ring_by(shared.options.environment.scheduler.after(GRACE));
         Ok(records)
     }

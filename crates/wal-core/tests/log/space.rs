@@ -1,4 +1,5 @@
 use proptest::prelude::*;
+use rstest::rstest;
 use wal_core::Shortage;
 use wal_core::sim::{Fault, Operation};
 
@@ -66,7 +67,7 @@ fn a_new_log_that_does_not_fit_is_refused_each_time_and_takes_no_space() {
     let disk = fixture.sim.disk();
     disk.set_volume_size("/", 2 * SEGMENT - 1);
     for _ in 0..2 {
-        let error = Log::recover(&fixture.options, None).unwrap().resume().unwrap_err();
+        let error = fixture.try_open().unwrap_err();
         let (free, needed) = (2 * SEGMENT - 1, 2 * SEGMENT);
         let expected = format!("/log has {free} bytes free, and the log needs {needed} to grow");
         assert_eq!(error.to_string(), expected);
@@ -87,7 +88,7 @@ fn a_log_whose_segments_are_gone_opens_on_a_full_disk_but_not_on_a_failing_one()
         |fault| disk.inject(move |call| (call.operation == Operation::Create).then_some(fault));
 
     failing(Fault::Io);
-    assert!(Log::recover(&fixture.options, None).unwrap().resume().is_err());
+    assert!(fixture.try_open().is_err());
     failing(Fault::Quota);
     assert_eq!(fixture.open().usage().files, 0);
     disk.heal();
@@ -201,6 +202,31 @@ fn a_reservation_that_is_dropped_leaves_no_trace() {
     };
     assert_eq!(small_ones_beside(1, 1), small_ones_beside(1, 0));
     assert_eq!(small_ones_beside(0, 2), small_ones_beside(0, 0));
+}
+
+#[rstest]
+fn spares_go_with_their_reservations_however_those_end(
+    #[values("dropped", "used in part", "exceeded")] end: &str,
+) {
+    let fixture = Fixture::new(1);
+    let log = fixture.open();
+    fill(&log, 0..1);
+    let reserve = || {
+        fixture.settle();
+        log.try_reserve(records(0..10).bytes()).ok()
+    };
+    let held: Vec<_> = std::iter::repeat_with(reserve).flatten().take(12).collect();
+    fixture.settle();
+    assert!(log.usage().files > 4);
+    for room in held {
+        match end {
+            "dropped" => drop(room),
+            "exceeded" => assert!(log.append_reserved(room, records(0..20)).is_err()),
+            _ => assert!(log.append_reserved(room, records([0])).unwrap().wait().is_ok()),
+        }
+    }
+    fixture.settle();
+    assert_eq!(log.usage().files, 3);
 }
 
 #[test]
