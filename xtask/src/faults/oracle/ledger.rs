@@ -78,6 +78,10 @@ fn within(window: Option<Duration>, moment: Instant, end: Instant) -> bool {
 }
 
 impl Put {
+    fn is_in_doubt(&self) -> bool {
+        matches!(self.answer, Answer::Unknown | Answer::Failed)
+    }
+
     fn ids(&self) -> impl Iterator<Item = EventId> + use<> {
         let producer = self.producer;
         self.numbers.clone().map(move |number| EventId { producer, number })
@@ -222,7 +226,9 @@ impl Ledger {
 
     pub(super) fn forget_commits(&mut self) {
         for id in self.puts.iter().flat_map(Put::ids).collect::<Vec<_>>() {
-            if self.event(id).delivered {
+            // The checkpoint was also what hid a failed put that had reached the disk.
+            let put = self.event(id).put;
+            if self.event(id).delivered || self.puts[put].is_in_doubt() {
                 (0..=self.resends(id)).for_each(|_| self.allow_again(id));
             }
         }
@@ -233,18 +239,22 @@ impl Ledger {
     }
 
     pub(super) fn harm_unpromised(&mut self) {
-        let puts = self.puts[self.durable_puts..].iter();
-        for put in puts.filter(|put| matches!(put.answer, Answer::Unknown | Answer::Failed)) {
-            let events = &mut self.producers[put.producer].events[put.numbers.clone()];
-            events.iter_mut().for_each(|event| event.harmed = true);
+        for put in &self.puts[self.durable_puts..] {
+            let unpromised = put.is_in_doubt() || put.excused_by.is_some();
+            let early = self.stops.get(put.life).is_some_and(|(_, own)| own.delivers_early);
+            for event in &mut self.producers[put.producer].events[put.numbers.clone()] {
+                event.harmed |= unpromised || (early && event.delivered);
+            }
         }
     }
 
     pub(super) fn harm_unsynced(&mut self, now: Instant) {
-        let Some(window) = self.contract.unsynced_puts else { return };
-        let window = Some(window.saturating_add(self.contract.in_memory.unwrap_or_default()));
         let end = self.exposed_since.unwrap_or(now);
         for put in &self.puts[self.durable_puts..] {
+            // What a killed process left unsynced depends on its own settings.
+            let contract = self.stops.get(put.life).map_or(self.contract, |(_, own)| *own);
+            let Some(window) = contract.unsynced_puts else { continue };
+            let window = Some(window.saturating_add(contract.in_memory.unwrap_or_default()));
             for event in &mut self.producers[put.producer].events[put.numbers.clone()] {
                 event.harmed |= match put.answer {
                     Answer::Acknowledged(at) => within(window, at, end),

@@ -123,7 +123,7 @@ impl Oracle {
         self.ledger().exposed_since.get_or_insert((self.clock)());
     }
 
-    /// A start went on although it could not sync what it found. Puts that nobody was promised
+    /// A start went on although it could not sync what it found. Puts that are owed to nobody
     /// may then be in the channel and not on the disk, and are rightly reported if they vanish.
     pub(crate) fn recovery_failed_to_sync(&self) {
         self.ledger().harm_unpromised();

@@ -183,3 +183,66 @@ fn damage_must_be_counted_exactly() {
         assert_eq!(run.broken(), expected);
     }
 }
+
+#[test]
+fn a_failed_put_may_return_in_its_place_only_when_the_checkpoint_is_lost() {
+    let order = Some(Check::Order);
+    for (lost, replay, expected) in
+        [(true, &[0, 1][..], None), (true, &[1, 0], order), (false, &[0], order)]
+    {
+        let run = Run::strict();
+        let puts = [run.put(Oracle::failed), run.put(Oracle::safe)];
+        run.oracle.delivered(&puts[1]);
+        run.restart(Stop::Clean);
+        if lost {
+            run.oracle.checkpoint_lost();
+        }
+        replay.iter().for_each(|&index| run.oracle.delivered(&puts[index]));
+        assert_eq!(run.broken(), expected, "{lost}, {replay:?}");
+    }
+}
+
+#[test]
+fn a_failed_sync_harms_what_was_unsynced_under_the_settings_of_its_put() {
+    let interval =
+        |seconds| Contract { unsynced_puts: Some(seconds * SECOND), ..Contract::default() };
+    for (then, now, expected) in [(3, 1, None), (1, 3, Some(Check::Loss))] {
+        let run = Run::new(interval(then));
+        run.put(Oracle::acknowledged);
+        run.wait(2 * SECOND);
+        run.oracle.stopped(Stop::Kill);
+        run.oracle.amend(interval(now));
+        run.oracle.unsynced_puts_harmed();
+        assert_eq!(run.broken(), expected, "{then} s, then {now} s");
+    }
+}
+
+#[test]
+fn a_start_that_cannot_sync_may_report_only_what_the_crash_was_allowed_to_lose() {
+    for (age, expected) in [(1, None), (2, Some(Check::Loss))] {
+        let run = Run::new(Contract { in_memory: Some(SECOND), ..Contract::default() });
+        run.put(Oracle::acknowledged);
+        run.wait(age * SECOND);
+        run.oracle.stopped(Stop::Kill);
+        run.oracle.recovery_failed_to_sync();
+        run.oracle.reported_lost(3, false);
+        assert_eq!(run.broken(), expected, "after {age} s");
+    }
+}
+
+#[test]
+fn a_start_that_cannot_sync_may_report_early_deliveries_whose_commit_was_cut_off() {
+    let wrong = Some(Check::Accounting);
+    for (delivers_early, commit, expected) in [
+        (true, Commit::InDoubt, None),
+        (true, Commit::Recorded, wrong),
+        (false, Commit::InDoubt, wrong),
+    ] {
+        let run = Run::new(Contract { delivers_early, ..Contract::default() });
+        run.oracle.settle(run.oracle.taken(run.put(Oracle::safe)), |_| true, commit);
+        run.oracle.stopped(Stop::Kill);
+        run.oracle.recovery_failed_to_sync();
+        run.oracle.reported_lost(3, false);
+        assert_eq!(run.broken(), expected, "{delivers_early}, {commit:?}");
+    }
+}
