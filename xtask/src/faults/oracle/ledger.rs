@@ -78,8 +78,9 @@ fn within(window: Option<Duration>, moment: Instant, end: Instant) -> bool {
 }
 
 impl Put {
+    /// It may be stored, and need not be.
     fn is_in_doubt(&self) -> bool {
-        matches!(self.answer, Answer::Unknown | Answer::Failed)
+        matches!(self.answer, Answer::Unknown | Answer::Failed) || self.excused_by.is_some()
     }
 
     fn ids(&self) -> impl Iterator<Item = EventId> + use<> {
@@ -226,7 +227,7 @@ impl Ledger {
 
     pub(super) fn forget_commits(&mut self) {
         for id in self.puts.iter().flat_map(Put::ids).collect::<Vec<_>>() {
-            // The checkpoint was also what hid a failed put that had reached the disk.
+            // The checkpoint was also what hid a failed write that had reached the disk.
             let put = self.event(id).put;
             if self.event(id).delivered || self.puts[put].is_in_doubt() {
                 (0..=self.resends(id)).for_each(|_| self.allow_again(id));
@@ -240,10 +241,9 @@ impl Ledger {
 
     pub(super) fn harm_unpromised(&mut self) {
         for put in &self.puts[self.durable_puts..] {
-            let unpromised = put.is_in_doubt() || put.excused_by.is_some();
             let early = self.stops.get(put.life).is_some_and(|(_, own)| own.delivers_early);
             for event in &mut self.producers[put.producer].events[put.numbers.clone()] {
-                event.harmed |= unpromised || (early && event.delivered);
+                event.harmed |= put.is_in_doubt() || (early && event.delivered);
             }
         }
     }

@@ -246,3 +246,16 @@ fn a_start_that_cannot_sync_may_report_early_deliveries_whose_commit_was_cut_off
         assert_eq!(run.broken(), expected, "{delivers_early}, {commit:?}");
     }
 }
+
+#[test]
+fn a_put_that_a_kill_excused_may_return_with_the_replay() {
+    let run = Run::new(Contract { in_memory: Some(SECOND), ..Contract::default() });
+    let excused = run.put(Oracle::acknowledged);
+    run.restart(Stop::Kill);
+    let later = run.put(Oracle::safe);
+    run.oracle.delivered(&later);
+    run.restart(Stop::Clean);
+    run.oracle.checkpoint_lost();
+    run.oracle.delivered(excused.iter().chain(&later));
+    assert_eq!(run.broken(), None);
+}
